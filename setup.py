@@ -35,7 +35,11 @@ setup(
     license="MIT",
     python_requires=">=3.10",
     packages=find_packages(include=["adllie*"]),
-    package_data={"adllie.weights": ["*.pth"], "adllie.cli.commands": ["*.yml"], "adllie_model.metrics": ["*.txt"]},
+    package_data={
+        "adllie_arch.weights": ["*.pth"],
+        "adllie.cli.commands": ["*.yml"],
+        "adllie_model.metrics": ["*.txt"],
+    },
     install_requires=[
         *filter(None, requirements),
         # On 3.13 BasicSR needs a separate command (docs/install.md), so its imports are listed here. Elsewhere it

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from adllie_arch.errors import UserError
-from adllie_arch.weight_sources import resolve_weights_path
+from adllie_arch.weights import resolve_weights_path
 
 FORMAT = 1
 _CHUNK_BYTES = 2**20

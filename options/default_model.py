@@ -2,7 +2,7 @@
 
 DEFAULT_MODEL_TEMPLATE = """\
 # The model that `adllie enhance` uses: NightUNet+, which restores a photo at its own exposure. docs/results.md has its
-# scores and training photos. To fine-tune it, set path.pretrain_network_g to adllie/weights/default.pth.
+# scores and training photos. To fine-tune it, set path.pretrain_network_g to `default`.
 {notice}
 name: default
 model_type: ADLLIEModel

@@ -13,6 +13,8 @@ from recipes import (
     METERED_NETWORK_OPTIONS,
     PLAIN,
     PLUS,
+    SHORT_FOURLLIE,
+    SHORT_VARIANTS,
     TRAINED_ON,
     DataSet,
     Recipe,
@@ -102,27 +104,31 @@ def render_attack(variant: Variant) -> str:
     return input_attack + "\npds: {physical: false}" * (not variant.physical)
 
 
-def render_defence_losses(variant: Variant) -> str:
+def render_defence_losses(variant: Variant, vgg: str) -> str:
+    alternative = "vgg16" if vgg == "vgg19" else "vgg19"
     terms = (
         f"{variant.disabled_term}: false, " * bool(variant.disabled_term) + f"dark: {str(variant.additions).lower()}"
     )
     consist_options = f"loss_weight: {variant.consist_weight}, {terms}"
-    metric_options = f"loss_weight: {variant.metric_weight}, network: vgg19, weights: ~"
+    metric_options = f"loss_weight: {variant.metric_weight}, network: {vgg}, weights: ~"
     return f"""
 consist_opt: {{type: NoiseConsistencyLoss, {consist_options}}}  # the paper has no dark term
-metric_opt: {{type: AMDLoss, {metric_options}}}  # or vgg16; weights: a local file"""
+metric_opt: {{type: AMDLoss, {metric_options}}}  # or {alternative}; weights: a local file"""
 
 
 def render_training_file(run: Run) -> str:
     recipe, dataset, variant = run.recipe, run.dataset, run.variant
-    title = (
-        f"{recipe.network}{'+' * variant.plus} on {dataset.title}{variant.title}. {describe_origin(run)} {recipe.note}"
-    )
+    description = f"{describe_origin(run)} {recipe.note}" if recipe.is_official else recipe.note
+    title = f"{recipe.network}{'+' * variant.plus} on {dataset.title}{variant.title}. {description}"
     initial_weights = "~" + "  # also accepts plain weights" * variant.plus
     if recipe.previous_stage:
         initial_weights = get_checkpoint_path(f"{recipe.previous_stage}_{dataset.directory}")
     losses = (METERED_LOSSES if variant.metered else recipe.losses) + variant.losses
+    if variant.plus:
+        losses += render_defence_losses(variant, recipe.vgg)
     scheduler = recipe.scheduler if recipe.scheduler.startswith("\n") else " " + recipe.scheduler
+    if recipe.warmup_iter:
+        scheduler += f"\nwarmup_iter: {recipe.warmup_iter}"
     return f"""\
 {render_header(run, run.name, title)}
 datasets:
@@ -147,10 +153,10 @@ train:
   optim_g: {recipe.optimizer}
 {indent_text("scheduler:" + scheduler)}
   grad_clip: {recipe.grad_clip}
-  ema_decay: 0
+  ema_decay: {recipe.ema_decay}
   fast: auto  # false: eager float32 on a GPU too
 
-{indent_text(losses + render_defence_losses(variant) * variant.plus)}
+{indent_text(losses.replace("network: vgg19", f"network: {recipe.vgg}"))}
 
 val:
   val_freq: {dataset.val_freq}
@@ -210,6 +216,8 @@ def render_option_files() -> dict[str, str]:
     for name, variants in ABLATIONS.items():
         for variant in variants:
             files |= render_run_files(Run(select_recipes(name)[0], LOL_V1, variant), "ablations/")
+    for variant in SHORT_VARIANTS:
+        files |= render_run_files(Run(SHORT_FOURLLIE, LOL_V1, variant), "")
     return files
 
 

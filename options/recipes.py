@@ -42,6 +42,10 @@ class Recipe:
     stage: str = ""  # names an early stage of a multi-stage recipe, which has no Plus variant and no test file
     previous_stage: str = ""
     note: str = ""
+    warmup_iter: int = 0
+    ema_decay: float = 0
+    vgg: str = "vgg19"
+    is_official: bool = True  # has upstream's schedule
 
 
 @dataclass(frozen=True)
@@ -302,6 +306,22 @@ mixing_augs: {{darken: 0.25, relight: 0.1, shuffle_colours: 0.4}}
 {L1}
 ssim_opt: {{type: SSIMLoss, loss_weight: 0.5}}
 chroma_opt: {{type: ChromaLoss, loss_weight: 40}}"""
+
+SHORT_FOURLLIE = replace(
+    select_recipes("FourLLIE")[0],
+    note="A short schedule at ten times upstream's rate, with an EMA and VGG-16: see docs/results.md.",
+    total_iter=11_860,
+    optimizer="{type: Adam, lr: 1.0e-3, betas: [0.9, 0.99]}",
+    scheduler="{type: TrueCosineAnnealingLR, eta_min: 0}  # over total_iter",
+    warmup_iter=300,
+    ema_decay=0.998,
+    vgg="vgg16",
+    is_official=False,
+)
+SHORT_VARIANTS = [
+    replace(PLUS, suffix="_plus_short", title=": the recipe of the packaged model fourllie-plus-lolv1"),
+    replace(PLAIN, suffix="_short", title=": the plain control of train_FourLLIE_plus_short.yml"),
+]
 
 
 def build_ablation(table: str, name: str, change: str, **overrides: object) -> Variant:

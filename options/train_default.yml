@@ -1,5 +1,5 @@
 # The model that `adllie enhance` uses: NightUNet+, which restores a photo at its own exposure. docs/results.md has its
-# scores and training photos. To fine-tune it, set path.pretrain_network_g to adllie/weights/default.pth.
+# scores and training photos. To fine-tune it, set path.pretrain_network_g to `default`.
 # Written by generate.py: copy it before you edit it.
 name: default
 model_type: ADLLIEModel

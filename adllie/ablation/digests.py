@@ -17,7 +17,7 @@ from adllie.ablation.option_blocks import IGNORED_KEYS, Options
 from adllie_arch.errors import UserError
 from adllie_arch.networks import NETWORKS
 from adllie_arch.registry import ENTRY_POINT_GROUP
-from adllie_arch.weight_sources import resolve_weights_path
+from adllie_arch.weights import resolve_weights_path
 from adllie_model.data.storage import META_INFO_FILE, TILES_FILE, LmdbStore, open_store
 
 _PATH_KEY_PATTERN = re.compile(r"dataroot_.*|weights|camera|meta_info_file|resume_state|pretrain_network_g.*")

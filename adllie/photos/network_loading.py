@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from adllie.weights import get_packaged_path, resolve_weights_path
 from adllie_arch import load_network
 from adllie_arch.backbone import Backbone, check_rgb_channels
 from adllie_arch.errors import UserError, suggest_alternative
 from adllie_arch.registry import get_network_factories
+from adllie_arch.weights import get_packaged_path, resolve_weights_path
 
 Weights = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 Settings = Sequence[tuple[str, Any]]

@@ -11,7 +11,7 @@ from basicsr.utils.registry import ARCH_REGISTRY, DATASET_REGISTRY, LOSS_REGISTR
 from adllie_arch.checkpoint_file import read_file, verify_checksums
 from adllie_arch.errors import UserError, suggest_alternative
 from adllie_arch.registry import get_network_factories
-from adllie_arch.weight_sources import resolve_weights_path
+from adllie_arch.weights import resolve_weights_path
 from adllie_model.data.dataset import PDSPairedDataset
 from adllie_model.host.dataset_checks import validate_datasets
 from adllie_model.host.detection import is_subclass, resolve_model_class, resolve_type

@@ -2,10 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from adllie.weights import get_packaged_path, resolve_weights_path
 from adllie_arch import NightUNet, NightUNetPlus, load_network
 from adllie_arch.cpu import patches
 from adllie_arch.errors import UserError
+from adllie_arch.weights import get_packaged_path, resolve_weights_path
 from adllie_model.pds import PDS, apply_attack, compress_jpeg
 from tests.arch.fill import fill_weights, make_dark_batch
 

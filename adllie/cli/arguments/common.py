@@ -46,5 +46,6 @@ def add_weights_argument(parser: argparse.ArgumentParser) -> None:
         type=parse_path,
         action="append",
         metavar="W",
-        help="a checkpoint (repeated for a multi-file network), hf:OWNER/REPO/FILE, or a packaged model: default, lol",
+        help="a checkpoint (repeated for a multi-file network), hf:OWNER/REPO/FILE, or a packaged model: "
+        "default, lol, fourllie-plus-lolv1",
     )

@@ -16,7 +16,7 @@ from adllie.photos.network_loading import Settings
 from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError
 from adllie_arch.user_modules import import_user_modules
-from adllie_arch.weight_sources import MODEL_NAMES
+from adllie_arch.weights import MODEL_NAMES
 from adllie_model.evaluation.score_files import align_columns, escape_text
 from adllie_model.host.dependency import import_basicsr
 from adllie_model.inference.profiling import profile_network

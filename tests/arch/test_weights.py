@@ -1,15 +1,28 @@
+from pathlib import Path
+
 import huggingface_hub
 import pytest
 import torch
 
-from adllie_arch import load_network, weight_sources
+from adllie_arch import load_network, weights
 from adllie_arch.errors import UserError
+from tests.arch.fill import make_dark_batch
 
 
 @pytest.fixture(autouse=True)
 def clear_download_cache():
     yield
-    weight_sources._download_hub_file.cache_clear()
+    weights._download_hub_file.cache_clear()
+
+
+def test_model_names_match_the_packaged_files():
+    assert {path.stem for path in Path(weights.__file__).parent.glob("*.pth")} == set(weights.MODEL_NAMES)
+
+
+@torch.no_grad()
+def test_packaged_fourllie_brightens_a_dark_image():
+    image = make_dark_batch(1, 32, 32)
+    assert 2 * image.mean() < load_network("fourllie-plus-lolv1")(image).mean() < 0.8
 
 
 @pytest.mark.parametrize(("name", "revision"), [("hf:me/nets/v1/a.pth", None), ("hf:me/nets@1a2b/v1/a.pth", "1a2b")])
@@ -18,7 +31,7 @@ def test_hub_name_is_downloaded_once(monkeypatch, name, revision):
 
     def download_file(*arguments, revision):
         calls.append((*arguments, revision))
-        return str(weight_sources.get_packaged_path("lol"))
+        return str(weights.get_packaged_path("lol"))
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_file)
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""Resolves the names that stand for a weights file: a packaged model's, and `hf:OWNER/REPO/FILE`."""
+"""The packaged models, and the names that stand for a weights file: a packaged model's, or `hf:OWNER/REPO/FILE`."""
 
 import functools
 import os
@@ -7,14 +7,18 @@ from pathlib import Path
 
 from adllie_arch.errors import UserError
 
-MODEL_NAMES = ("default", "lol")
+MODEL_NAMES = (  # each is NAME.pth in this directory; the comment names its recipe
+    "default",  # options/train_default.yml
+    "lol",  # options/train_lol.yml
+    "fourllie-plus-lolv1",  # options/train_FourLLIE_plus_short.yml
+)
 _HUB_PREFIX = "hf:"
 _HUB_PATTERN = re.compile(r"hf:(?P<repo_id>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w.-]*))?/(?P<filename>[^/].*)")
 
 
 def get_packaged_path(name: str = "default") -> Path:
     """Return the file of one of `MODEL_NAMES`."""
-    return Path(__file__).parents[1] / "adllie" / "weights" / f"{name}.pth"
+    return Path(__file__).with_name(f"{name}.pth")
 
 
 @functools.cache  # a run reads its weights several times, and each call would query the hub

@@ -2,9 +2,9 @@
 
 import argparse
 
-from adllie.weights import MODEL_NAMES, get_packaged_path
 from adllie_arch.checkpoint import read_checkpoint
 from adllie_arch.checkpoint_file import FORMAT
+from adllie_arch.weights import MODEL_NAMES, get_packaged_path
 from adllie_model.training.weights import save_atomically
 
 parser = argparse.ArgumentParser("python -m adllie.weights", description=__doc__)

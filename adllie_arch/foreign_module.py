@@ -70,7 +70,7 @@ def call_module(
     if warn and len(names) > 1:
         warnings.warn(
             f"{type(module).__name__} returns {len(names)} RGB images of the same size, and the first is used as its "
-            "result: set its attribute main_output to an index or key",
+            "result: select one with --set main_output=INDEX_OR_KEY, or with the option or attribute main_output",
             stacklevel=1,
         )
     return {"image": outputs.pop(names[0]), **outputs}

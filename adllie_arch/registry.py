@@ -1,6 +1,7 @@
 """Maps type names to network constructors. Option files and checkpoints are both built through it."""
 
 import importlib.metadata
+import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from adllie_arch.defence.defended import Defended, as_backbone
 from adllie_arch.errors import UserError, summarize_error
 from adllie_arch.networks import NETWORKS
 from adllie_arch.spandrel_networks import SPANDREL_TYPE, build_spandrel_network
+from adllie_arch.user_modules import list_imported_modules, read_imported_sources
 
 NetworkFactory = Callable[..., nn.Module]
 NetworkFactories = Mapping[str, NetworkFactory]
@@ -69,6 +71,12 @@ def get_user_factories() -> dict[str, NetworkFactory]:
     return dict(_user_factories)
 
 
+def read_user_sources() -> list[dict[str, str]]:
+    """Return the source files of the imported modules and the entry points, which define the user's networks."""
+    entry_points = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    return read_imported_sources([*list_imported_modules(), *sorted(point.module for point in entry_points)])
+
+
 def get_network_factories() -> dict[str, NetworkFactory]:
     """Return every constructor by type name: built-in ones first, then registered ones, then those of the sources."""
     factories = _BUILT_IN_FACTORIES | get_user_factories()
@@ -87,15 +95,25 @@ def _build_module(config: Any, factories: NetworkFactories) -> nn.Module:
             f"network type '{name}' is not registered: pass --import with the module that calls "
             "adllie_arch.register_network on it or, in Python, import that module (or basicsr) first"
         )
-    if factories[name] is Defended:
+    factory = factories[name]
+    is_attribute = "main_output" in options and "main_output" not in inspect.signature(factory).parameters
+    main_output = options.pop("main_output") if is_attribute else None
+    if factory is Defended:
         options["network"] = _build_module(options.get("network"), factories)
-    return factories[name](**options)
+        return Defended(**options | ({"output": main_output} if is_attribute else {}))
+    module = factory(**options)
+    if is_attribute:
+        if isinstance(module, Backbone):
+            raise UserError(f"{name} selects its own result: omit main_output")
+        vars(module)["main_output"] = main_output
+    return module
 
 
 def build_network(config: Mapping[str, Any], factories: NetworkFactories | None = None) -> Backbone:
     """Build the network that `config` describes: a `type`, and the keywords of that type's constructor.
 
-    The `network` of a `Defended` is such a mapping too. A module that is not a `Backbone` is wrapped in one.
+    The `network` of a `Defended` is such a mapping too. A module that is not a `Backbone` is wrapped in one,
+    and `main_output` selects its result.
     `type` is only looked up, in `factories` or else in the registry: nothing is imported.
     """
     return as_backbone(_build_module(config, get_network_factories() if factories is None else factories))

@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 import adllie_arch
 import adllie_model
-from adllie.ablation.imported_sources import read_imported_sources
 from adllie.ablation.option_blocks import IGNORED_KEYS, Options
 from adllie_arch.errors import UserError
 from adllie_arch.networks import NETWORKS
 from adllie_arch.registry import ENTRY_POINT_GROUP
+from adllie_arch.user_modules import read_imported_sources
 from adllie_arch.weights import resolve_weights_path
 from adllie_model.data.storage import META_INFO_FILE, TILES_FILE, LmdbStore, open_store
 

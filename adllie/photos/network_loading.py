@@ -16,7 +16,8 @@ from adllie_arch.weights import get_packaged_path, resolve_weights_path
 
 Weights = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 Settings = Sequence[tuple[str, Any]]
-_LOADER_SETTINGS = {"key": str, "type": str, "plus": bool}  # keywords of `load_network`, not of a constructor
+# Keywords of `load_network`, not of a constructor
+_LOADER_SETTINGS: dict[str, Any] = {"key": str, "type": str, "plus": bool, "main_output": int | str}
 
 
 def list_weight_files(weights: Weights) -> list[Path]:

@@ -69,7 +69,8 @@ def _parse_network_block(options: Any, key_path: str) -> dict[str, Any]:
     nested = {}
     if factory is network_registry.Defended:
         nested["network"] = _parse_network_block(options.pop("network", None), f"{key_path}.network")
-    return {"type": name, **nested, **validate_keywords(factory, options, key_path, nested.keys())}
+    selection = {"main_output": options.pop("main_output")} if "main_output" in options else {}
+    return {"type": name, **nested, **selection, **validate_keywords(factory, options, key_path, nested.keys())}
 
 
 def parse_network_options(opt: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,10 +14,10 @@ import yaml
 from filelock import FileLock
 
 from adllie.ablation import digests, jobs
-from adllie.ablation.imported_sources import read_imported_sources
 from adllie.ablation.rows import build_rows
 from adllie.cli import main
 from adllie_arch import registry, user_modules
+from adllie_arch.user_modules import read_imported_sources
 from adllie_model.host.command_line import apply_overrides
 from tests.ablation.test_report import parse_markdown_rows
 from tests.conftest import ROOT

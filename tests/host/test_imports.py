@@ -2,16 +2,20 @@
 
 import random
 import sys
+import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from adllie_arch import FourLLIE, build_network, load_network, registry, user_modules
 from adllie_arch.errors import UserError
 from adllie_arch.loading import get_network_config
 from adllie_arch.user_modules import import_user_modules
 from adllie_model.option_files import find_option_file, resolve_imports
+from adllie_model.plugin import builders
 from tests.conftest import ROOT, get_logged_values, load_checkpoint
 from tests.photos.conftest import get_error_lines, run_cli
 
@@ -133,3 +137,61 @@ def test_file_inside_a_package_gets_its_module_name_as_the_remedy(tmp_path, monk
     (tmp_path / "own_models" / "packaged_net.py").write_text(source)
     with pytest.raises(UserError, match=r"pass its module name, own_models\.packaged_net$"):
         import_user_modules(["own_models/packaged_net.py"])
+
+
+def write_gain_network(path, expression, imports=""):
+    """Write a network that is named after the file's directory, and its checkpoint beside it."""
+    path.parent.mkdir(exist_ok=True)
+    name = path.parent.name
+    path.write_text(
+        f"import torch, adllie_arch\n{imports}\n@adllie_arch.register_network\nclass {name}(torch.nn.PReLU):\n"
+        f"    def forward(self, image):\n        return {expression}\n"
+    )
+    checkpoint = {"params": {"weight": torch.ones(1)}, "adllie": {"network": {"type": name}}}
+    torch.save(checkpoint, path.with_suffix(".pth"))
+    return "--import", path, "--weights", path.with_suffix(".pth")
+
+
+@pytest.mark.parametrize("sibling", ["blocks.py", "blocks/__init__.py"])
+def test_sibling_that_another_directory_shadows_is_refused(tmp_path, sibling):
+    first, second = (tmp_path / name / "net.py" for name in ("First", "Second"))
+    for path, sibling_path in ((first, first.with_name("blocks.py")), (second, second.parent / sibling)):
+        write_gain_network(path, "blocks.GAIN * image", "import blocks")
+        sibling_path.parent.mkdir(exist_ok=True)
+        sibling_path.write_text("GAIN = 2")
+    with pytest.raises(UserError, match=rf"Second/{sibling}, but Python would load .*First/blocks\.py"):
+        import_user_modules([str(first), str(second)])
+    write_gain_network(second, "5 * image")  # an unused sibling is no conflict
+    import_user_modules([str(second)])
+    assert [build_network({"type": name})(torch.ones(1, 3, 4, 4)).mean() for name in ("First", "Second")] == [2, 5]
+
+
+def test_result_is_not_up_to_date_after_an_imported_sibling_changes(tmp_path, pairs, capsys):
+    arguments = write_gain_network(tmp_path / "Net" / "net.py", "blocks.GAIN * image", "import blocks")
+    (tmp_path / "Net" / "blocks.py").write_text("GAIN = 2")
+    command = "enhance", pairs / "low" / "0.png", "-o", tmp_path / "out", *arguments
+    run_cli(*command)
+    run_cli(*command)
+    (tmp_path / "Net" / "blocks.py").write_text("GAIN = 5")
+    assert "--overwrite" in "".join(get_error_lines(capsys, *command))
+
+
+def test_hint_for_several_outputs_selects_one(tmp_path, pairs, capsys):
+    arguments = write_gain_network(tmp_path / "Net" / "net.py", "0 * image, 4 * image")
+    command = "enhance", pairs / "low" / "0.png", "-o", tmp_path, "--overwrite", *arguments
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        run_cli(*command)
+        assert "--set main_output=" in capsys.readouterr().err
+        run_cli(*command, "--set", "main_output=1")
+        assert "main_output" not in capsys.readouterr().err
+    np.testing.assert_array_equal(*(Image.open(directory / "0.png") for directory in (tmp_path, pairs / "high")))
+
+
+def test_main_output_is_an_option_of_any_wrapped_network(network_file):
+    import_user_modules([str(network_file)])
+    for block in ({"type": "OwnNet"}, {"type": "Defended", "network": {"type": "OwnNet"}, "sites": "0"}):
+        with pytest.raises(UserError, match="no output 2: choose from 0, 1"):
+            builders.build_network({"network_g": block | {"main_output": 2}})
+    with pytest.raises(UserError, match="omit main_output"):
+        build_network({"type": "FourLLIE", "main_output": 0})

@@ -15,6 +15,7 @@ from adllie.photos.network_loading import list_weight_files
 from adllie.photos.output_plan import InputPhoto, check_output_paths, find_photos, plan_jobs
 from adllie.photos.settings import Settings
 from adllie_arch.errors import UserError, format_truncated_list
+from adllie_arch.registry import read_user_sources
 from adllie_arch.tone_mapping import ToneControls
 from adllie_model.image_io.photo import Photo, read_photo
 from adllie_model.image_io.video_suffixes import is_video_path
@@ -80,7 +81,7 @@ def run(
     photo_settings.check_tone_options(engine.network.needs_tone_mapping)
     weight_digests = [compute_file_digest(path) for path in list_weight_files(weights)]
     controls = exposure, shadows, denoise, reference_digest, strength, strip_metadata
-    settings_digest = compute_digest("enhance", weight_digests, dict(settings), controls)
+    settings_digest = compute_digest("enhance", weight_digests, dict(settings), controls, *read_user_sources())
     plan = plan_jobs(photos, output, lambda photo: settings_digest, overwrite, compare)
     console.report_unsupported_files(unsupported_paths)
     photo_jobs = [job for job in plan.jobs if not is_video_path(job.photo.path)]

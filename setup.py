@@ -57,7 +57,7 @@ setup(
         "plots": ["matplotlib"],
         "heic": ["pillow-heif>=1.5"],  # its wheels bundle the x265 encoder, which is licensed under the GPL
         "spandrel": ["spandrel>=0.4.2,<0.5"],  # a private attribute of its descriptors is used
-        "video": ["av>=19"],  # needs Python 3.11
+        "video": ["av>=19.2"],  # needs Python 3.11
         "raw": ["rawpy>=0.27"],
         "ui": ["gradio>=6.34,<7"],
         "export": ["onnx", "onnxruntime", "onnxscript"],

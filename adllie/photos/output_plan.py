@@ -14,7 +14,7 @@ from adllie_model.files import open_atomic, remove_partial_files
 from adllie_model.image_io.discovery import COMPARISON_SUFFIX, list_files
 from adllie_model.image_io.formats import SUFFIXES
 from adllie_model.image_io.formats.camera_raw import RAW_SUFFIXES, is_raw_path
-from adllie_model.image_io.video_suffixes import VIDEO_SUFFIXES, is_video_path
+from adllie_model.image_io.video_suffixes import VIDEO_SUFFIXES, is_video_file
 
 # Image formats that are reported when skipped. Other files are ignored silently.
 _UNSUPPORTED_SUFFIXES = {*RAW_SUFFIXES, ".exr", ".gif", ".jp2", ".jxl", ".psd"}
@@ -59,7 +59,7 @@ def find_photos(
             path = input_path / relative_path
             if contains_output and output and path.parent.resolve().is_relative_to(output.resolve()):
                 continue
-            if path.suffix.lower() in supported_suffixes or (include_videos and is_video_path(path)):
+            if path.suffix.lower() in supported_suffixes or (include_videos and is_video_file(path)):
                 photos.append(InputPhoto(path, Path(relative_path)))
             elif path.suffix.lower() in _UNSUPPORTED_SUFFIXES:
                 unsupported_paths.append(path)

@@ -5,6 +5,8 @@ import shutil
 from collections import deque
 from pathlib import Path
 
+import numpy as np
+
 from adllie.photos.comparison import build_comparison
 from adllie.photos.job_report import JobReport
 from adllie.photos.manifest import compute_file_digest
@@ -15,16 +17,31 @@ from adllie_arch.errors import UserError
 from adllie_model.image_io.formats import encode_photo
 from adllie_model.image_io.photo import Photo
 from adllie_model.image_io.video_decoding import check_frames, open_decoder
-from adllie_model.image_io.video_input import probe_video
+from adllie_model.image_io.video_input import VideoInfo, probe_video
 from adllie_model.inference.engine import Engine
 
+_MAX_REFERENCE_SAMPLES = 200
 
-def read_frame(path: Path, position: float = 0) -> Photo:
-    """Return the upright frame at `position`, from 0 (the first frame) to 1 (the last)."""
-    info = probe_video(path)
+
+def _read_frame_at(info: VideoInfo, index: int) -> Photo:
     with open_decoder(info) as decoder:
-        (decoded,) = deque(itertools.islice(decoder, int(position * info.frame_count) + 1), maxlen=1)
+        (decoded,) = deque(itertools.islice(decoder, index + 1), maxlen=1)
         return Photo(decoder.frame_format.to_array(decoded.frame))
+
+
+def read_middle_frame(path: Path) -> Photo:
+    """Return the upright frame that `--compare` shows."""
+    info = probe_video(path)
+    return _read_frame_at(info, info.frame_count // 2)
+
+
+def read_exposure_reference(path: Path) -> Photo:
+    """Return the frame at the 90th percentile of brightness, so that neither a fade nor a flash sets the exposure."""
+    info = probe_video(path)
+    step = info.frame_count // _MAX_REFERENCE_SAMPLES + 1
+    with open_decoder(info) as decoder:
+        levels = [decoder.frame_format.to_array(frame).mean() for frame, _ in itertools.islice(decoder, 0, None, step)]
+    return _read_frame_at(info, step * int(np.argsort(levels)[round(0.9 * (len(levels) - 1))]))
 
 
 def _write_result(
@@ -50,7 +67,7 @@ def _run_job(engine: Engine, job: Job, settings: Settings, report: JobReport) ->
     if job.comparison:
         result = job.target.path if job.target else job.existing_result
         assert result is not None
-        comparison = build_comparison(read_frame(source, 0.5), read_frame(result, 0.5))
+        comparison = build_comparison(read_middle_frame(source), read_middle_frame(result))
         write_output(job.comparison, encode_photo(job.comparison.path, comparison), source, digest)
 
 

@@ -16,6 +16,7 @@ from adllie.photos.settings import Settings
 from adllie.video.cells import compute_cells
 from adllie.video.frame_weights import FrameWeights
 from adllie.video.pulsing import PulseMeter, add_offset
+from adllie.video.verification import verify_result
 from adllie_arch.errors import UserError
 from adllie_model.image_io.video_decoding import DecodedFrame, Timing, VideoDecoder, open_decoder
 from adllie_model.image_io.video_encoding import VideoEncoder, open_encoder
@@ -108,3 +109,4 @@ def enhance_video(
     ):
         for frame in converted_frames:
             write_queue.submit_task(functools.partial(encoder.encode_frame, frame), frame.width * frame.height)
+    verify_result(decoder, path, settings.strip_metadata)

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import av
 
 from adllie_arch.errors import UserError
+from adllie_model.image_io.video_input import is_cover_art
 from adllie_model.image_io.video_pixels import FrameFormat
+from adllie_model.image_io.video_tracks import can_copy_stream
 
 # Each has a constant quality, never a bit rate: brightening reveals detail that the input's bit rate did not cover.
 _ENCODER_OPTIONS = {
@@ -44,11 +46,16 @@ def choose_muxer(path: Path, stream: av.VideoStream, strip_metadata: bool) -> Mu
     if "matroska" in demuxer:
         is_webm = suffix == ".webm" and stream.codec_context.codec.canonical_name in _WEBM_CODECS
         return Muxer("webm" if is_webm else "matroska", {"default_mode": "passthrough"})
-    brand = metadata.get("major_brand", "qt")
-    # Phones' keys, such as com.apple.quicktime.model, need another kind of atom than titles and cover art.
-    has_custom_keys = not strip_metadata and any("." in key for key in metadata)
-    options = {"movflags": "+faststart" + "+use_metadata_tags" * has_custom_keys}
-    return Muxer("mov" if brand.startswith("qt") else "3gp" if brand.startswith("3g") else "mp4", options)
+    brand, streams = metadata.get("major_brand", "qt  "), stream.container.streams
+    name = "mov" if brand.startswith("qt") else "3gp" if brand.startswith("3g") else "mp4"
+    options = {"movflags": "+faststart"}
+    if any(can_copy_stream(audio, "mov") and not can_copy_stream(audio, name) for audio in streams.audio):
+        name, options["brand"] = "mov", brand  # surveillance cameras put QuickTime's G.711 under an MP4 brand
+    # Phones' keys, such as com.apple.quicktime.model, need another kind of atom, in which FFmpeg writes no cover art.
+    keeps_cover = name == "mp4" and any(map(is_cover_art, streams))
+    if not (strip_metadata or keeps_cover) and any("." in key for key in metadata):
+        options["movflags"] += "+use_metadata_tags"
+    return Muxer(name, options)
 
 
 def _choose_pixel_format(encoder_name: str, frame_format: FrameFormat) -> str:

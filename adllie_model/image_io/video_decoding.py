@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterator
 from fractions import Fraction
@@ -15,6 +16,7 @@ from adllie_arch.errors import UserError
 from adllie_model.image_io.video_input import (
     MAX_FRAME_PIXELS,
     DamagedVideoError,
+    Track,
     VideoInfo,
     check_dynamic_range,
     open_container,
@@ -38,9 +40,16 @@ class DecodedFrame(NamedTuple):
     timing: Timing
 
 
-def get_frame_rate(stream: av.VideoStream) -> Fraction:
-    rate = stream.guessed_rate or stream.average_rate
-    return Fraction(rate.numerator, rate.denominator) if rate else _DEFAULT_FRAME_RATE
+def _choose_frame_rate(stream: av.VideoStream, track: Track) -> Fraction:
+    """Return the nominal rate, or the mean of a variable one. x265 lowers its quality as this rate rises."""
+    guess = stream.guessed_rate or stream.average_rate  # for a variable rate, a common multiple of all rates
+    rate = Fraction(guess.numerator, guess.denominator) if guess else _DEFAULT_FRAME_RATE
+    mean_rate = (track.packet_count - 1) / (track.end - track.start) if track.end > track.start else rate
+    return Fraction(math.ceil(100 * mean_rate), 100) if mean_rate < 0.9 * rate else rate
+
+
+def _describe_layout(frame: av.VideoFrame) -> str:
+    return f"{frame.width}x{frame.height} {frame.format.name}"
 
 
 def _is_dependent_packet(packet: av.Packet) -> bool:
@@ -51,7 +60,7 @@ def _deinterlace_frames(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFra
     """Yield one progressive frame for each frame, with its timestamp. The network would blend the two fields."""
     graph, first = av.filter.Graph(), next(frames)
     source = graph.add_buffer(width=first.width, height=first.height, format=first.format, time_base=first.time_base)
-    graph.link_nodes(source, graph.add("bwdif", "mode=send_frame:deint=interlaced"), graph.add("buffersink"))
+    graph.link_nodes(source, graph.add("bwdif", "mode=send_frame"), graph.add("buffersink"))
     graph.configure()
     for frame in itertools.chain([first], frames, [None]):
         graph.vpush(frame)
@@ -64,14 +73,15 @@ def _deinterlace_frames(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFra
 
 
 class VideoDecoder:
-    """Iterate over it once. `frame_format` and `is_interlaced` are those of the first frame."""
+    """Iterate over it once. `frame_format` is that of `first_frame`; `conversions` describes what other frames lose."""
 
     def __init__(self, info: VideoInfo, container: InputContainer, is_serial: bool) -> None:
-        stream = container.streams[info.stream_index]
+        stream = container.streams[info.video.index]
         assert isinstance(stream, av.VideoStream)
         self.info, self.path, self.stream = info, info.path, stream
         self.time_base = Fraction(stream.time_base.numerator, stream.time_base.denominator)
-        self.default_duration = max(round(1 / (get_frame_rate(stream) * self.time_base)), 1)
+        self.frame_rate = _choose_frame_rate(stream, info.video)
+        self.default_duration = max(round(1 / (self.frame_rate * self.time_base)), 1)
         end_seconds = Fraction((container.start_time or 0) + (container.duration or 0), av.time_base)
         self.end_pts = round(end_seconds / self.time_base)
         # Decoders conceal errors by default. In H.264, "explode" would also reject a clip cut at an open GOP. That
@@ -84,16 +94,24 @@ class VideoDecoder:
         frames = self._decode_frames(container)
         if (first := next(frames, None)) is None:
             raise UserError(f"{self.path} has no frames: check the path")
-        self.frame_format, self.is_interlaced = FrameFormat.from_frame(first), first.interlaced_frame
-        self.has_alpha = any(component.is_alpha for component in first.format.components)
+        self.first_frame, self.frame_format = first, FrameFormat.from_frame(first)
+        self.start_seconds = float((first.pts or 0) * self.time_base)
         self.frames: Iterator[av.VideoFrame] = itertools.chain([first], frames)
+        self.conversions: set[str] = set()
+        self.tags, self.chapter_count = dict(container.metadata), len(container.chapters())
 
     def __iter__(self) -> Iterator[DecodedFrame]:
-        frames = _deinterlace_frames(self.frames) if self.is_interlaced else self.frames
+        # A broadcast changes both at any frame, and a filter graph takes only one layout.
+        runs = itertools.groupby(self.frames, lambda frame: (frame.interlaced_frame, _describe_layout(frame)))
         with report_damage(self.path):
-            for frame in frames:
-                assert frame.pts is not None
-                yield DecodedFrame(frame, Timing(frame.pts, frame.duration))
+            for (is_interlaced, layout), frames in runs:
+                if is_interlaced:
+                    self.conversions.add("the interlacing (two fields become one progressive frame)")
+                if layout != (first_layout := _describe_layout(self.first_frame)):
+                    self.conversions.add(f"the change to {layout} (all frames become {first_layout})")
+                for frame in _deinterlace_frames(frames) if is_interlaced else frames:
+                    assert frame.pts is not None
+                    yield DecodedFrame(frame, Timing(frame.pts, frame.duration))
 
     def _decode_frames(self, container: InputContainer) -> Iterator[av.VideoFrame]:
         # A broadcast recording starts between keyframes, with packets that cannot be decoded.

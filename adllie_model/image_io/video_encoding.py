@@ -11,18 +11,17 @@ from av.container import OutputContainer
 
 from adllie_arch.errors import UserError
 from adllie_model.image_io.video_codecs import Encoder, choose_encoder, choose_muxer
-from adllie_model.image_io.video_decoding import Timing, VideoDecoder, get_frame_rate
+from adllie_model.image_io.video_decoding import Timing, VideoDecoder
 from adllie_model.image_io.video_input import VideoInfo, open_container, to_file_url
-from adllie_model.image_io.video_tracks import TrackCopier, filter_tags, warn_of_omission
+from adllie_model.image_io.video_tracks import TrackCopier, filter_tags
 
 _PROGRESSIVE = 1  # AV_FIELD_PROGRESSIVE
-_OMITTED_SIDE_DATA = {"spherical": "the 360-degree tag", "stereo_3d": "the stereo tag", "frame_cropping": "the crop"}
 
 
 def _add_video_stream(target: OutputContainer, decoder: VideoDecoder, encoder: Encoder) -> av.VideoStream:
     os.environ.setdefault("SVT_LOG", "1")  # SVT-AV1 prints its configuration otherwise
     source, frame_format = decoder.stream, decoder.frame_format
-    stream = target.add_stream(encoder.name, get_frame_rate(source), encoder.options)
+    stream = target.add_stream(encoder.name, decoder.frame_rate, encoder.options)
     assert isinstance(stream, av.VideoStream)
     context = stream.codec_context
     context.width, context.height, context.pix_fmt = frame_format.width, frame_format.height, encoder.pixel_format
@@ -69,16 +68,6 @@ class VideoEncoder:
             self.copier.copy_until()
 
 
-def _warn_of_changes(decoder: VideoDecoder) -> None:
-    side_data = decoder.stream.codec_context.coded_side_data
-    for name in sorted(_OMITTED_SIDE_DATA.keys() & side_data.keys()):
-        warn_of_omission(decoder.path, _OMITTED_SIDE_DATA[name])
-    if decoder.has_alpha:
-        warn_of_omission(decoder.path, "the alpha channel")
-    if decoder.is_interlaced:
-        warn_of_omission(decoder.path, "the interlacing: it has one progressive frame for two fields")
-
-
 @contextlib.contextmanager
 def _open_target(path: Path, muxer_name: str, options: dict[str, str]) -> Iterator[OutputContainer]:
     target = av.open(to_file_url(path), "w", muxer_name, container_options=options)
@@ -95,7 +84,6 @@ def _open_target(path: Path, muxer_name: str, options: dict[str, str]) -> Iterat
 def open_encoder(path: Path, info: VideoInfo, decoder: VideoDecoder, strip_metadata: bool) -> Iterator[VideoEncoder]:
     """Write to `path`, which the caller must remove after an exception."""
     muxer = choose_muxer(info.path, decoder.stream, strip_metadata)
-    _warn_of_changes(decoder)
     try:
         with open_container(info.path) as source, _open_target(path, *muxer) as target:
             stream = _add_video_stream(target, decoder, choose_encoder(muxer, decoder.stream, decoder.frame_format))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import av
 import av.logging
 from av.container import InputContainer
-from av.stream import Disposition
+from av.stream import Disposition, Stream
 from av.video.reformatter import ColorTrc
 
 from adllie_arch.errors import UserError
@@ -27,11 +28,39 @@ class DamagedVideoError(UserError):
         )
 
 
+def is_cover_art(stream: Stream) -> bool:
+    return bool(stream.disposition & Disposition.attached_pic)
+
+
+class Track:
+    """Summarizes a stream and its packets. `start` and `end` are the extreme timestamps, in seconds."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.index, self.codec, self.tags = stream.index, stream.name, dict(stream.metadata)
+        self.kind = "cover art" if is_cover_art(stream) else stream.type
+        self.side_data: set[str] = set(stream.codec_context.coded_side_data if stream.codec_context else ())
+        self.is_avi = stream.container.format.name == "avi"  # it has only decoding times
+        self.packet_count, self.start, self.end, self.max_packet_seconds = 0, math.inf, -math.inf, 0.0
+
+    def add_packet(self, packet: av.Packet) -> None:
+        self.packet_count += 1
+        self.side_data.update(entry.data_type for entry in packet.iter_sidedata())
+        timestamp, tick_seconds = packet.dts if self.is_avi else packet.pts, float(packet.time_base)
+        if timestamp is not None:
+            self.start, self.end = min(self.start, timestamp * tick_seconds), max(self.end, timestamp * tick_seconds)
+            self.max_packet_seconds = max(self.max_packet_seconds, (packet.duration or 0) * tick_seconds)
+
+
 @dataclasses.dataclass(frozen=True)
 class VideoInfo:
     path: Path
-    stream_index: int
-    frame_count: int  # of packets; an interlaced frame may have two
+    video: Track  # the one to enhance
+    other_tracks: list[Track]
+
+    @property
+    def frame_count(self) -> int:
+        """An upper bound: an interlaced frame may have two packets."""
+        return self.video.packet_count
 
 
 def to_file_url(path: Path | str) -> str:
@@ -71,7 +100,7 @@ def check_dynamic_range(path: Path, transfer: int, is_dolby_vision: bool) -> Non
 
 
 def _select_stream(path: Path, container: InputContainer) -> av.VideoStream:
-    streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+    streams = [stream for stream in container.streams.video if not is_cover_art(stream)]
     if not streams:
         raise UserError(f"{path} has no video track: check the path")
     stream = max(streams, key=lambda stream: bool(stream.disposition & Disposition.default))
@@ -94,27 +123,43 @@ def _capture_errors() -> Iterator[list[tuple[int, str, str]]]:
         yield stack.enter_context(av.logging.Capture())
 
 
-def _check_declared_size(path: Path, container: InputContainer, stream: av.VideoStream) -> None:
-    """The MOV and AVI demuxers report nothing if a file ends between two packets."""
-    declared_size = max((entry.pos + entry.size for entry in stream.index_entries), default=0)
-    if container.format.name == "avi":
-        with path.open("rb") as file:
-            (riff_size,) = struct.unpack("<4xI", file.read(8))
-        declared_size = riff_size if riff_size != 0xFFFFFFFF else 0  # the placeholder of a piped file
-    if declared_size > (size := path.stat().st_size):
-        raise DamagedVideoError(path, f"it has {size} bytes of at least {declared_size}")
+def _read_declared_size(path: Path, is_avi: bool) -> int:
+    """Return the end offset of the last top-level RIFF chunk or MOV box that holds packets or an index."""
+    offset, declared_size, file_size = 0, 0, path.stat().st_size
+    with path.open("rb") as file:
+        while offset + 16 <= file_size:
+            file.seek(offset)
+            size, name, large_size = struct.unpack(">I4sQ", header := file.read(16))
+            if is_avi:
+                name, size = struct.unpack_from("<4sI", header)
+                size = size + 8 if size != 0xFFFFFFFF else 0  # the placeholder of a piped file
+            elif size == 1:
+                size = large_size
+            if size < 8:
+                break
+            offset += size
+            if name in (b"RIFF", b"moov", b"moof", b"mdat"):  # cameras append trailers that are not boxes
+                declared_size = offset
+    return declared_size
 
 
 def probe_video(path: Path) -> VideoInfo:
     """Read every packet, without decoding. Raises UserError for a damaged, HDR or otherwise unsupported file."""
     with _capture_errors() as messages, open_container(path) as container, report_damage(path):
-        stream, frame_count = _select_stream(path, container), 0
-        _check_declared_size(path, container, stream)
+        stream, tracks = _select_stream(path, container), list(map(Track, container.streams))
+        # These demuxers report nothing if a file ends between two packets, or inside its index.
+        if container.format.name.startswith(("avi", "mov")):
+            is_avi = container.format.name == "avi"
+            packet_ends = () if is_avi else (entry.pos + entry.size for entry in stream.index_entries)
+            declared_size = max([_read_declared_size(path, is_avi), *packet_ends])
+            if (size := path.stat().st_size) < declared_size:
+                raise DamagedVideoError(path, f"it has {size} bytes of at least {declared_size}")
         for packet in container.demux():
             if packet.is_corrupt:
-                raise DamagedVideoError(path, f"a packet after frame {frame_count} is incomplete")
-            frame_count += packet.stream_index == stream.index and packet.size > 0 and not packet.is_discard
+                raise DamagedVideoError(path, f"a packet of track {packet.stream_index} is incomplete")
+            if packet.size and not packet.is_discard:
+                tracks[packet.stream_index].add_packet(packet)
         causes = [text for _, source, text in messages if source == container.format.name]
         if causes and container.format.name in _RESYNCHRONIZING_DEMUXERS:
             raise DamagedVideoError(path, causes[0].strip())
-        return VideoInfo(path, stream.index, frame_count)
+        return VideoInfo(path, tracks.pop(stream.index), tracks)

@@ -4,34 +4,33 @@ import contextlib
 import io
 import math
 import re
-import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import av
 from av.container import InputContainer, OutputContainer
-from av.stream import Disposition, Stream
+from av.stream import Stream
 
 from adllie_arch.errors import UserError
-from adllie_model.image_io.video_input import VideoInfo, open_container, report_damage
+from adllie_model.image_io.video_input import VideoInfo, is_cover_art, open_container, report_damage
 
 # These describe the input's encoding, so they would be false for the result.
 _STALE_TAG = re.compile(
-    r"(encoder|major_brand|minor_version|compatible_brands|vendor_id|duration|bps|number_of_\w+|_statistics_\w+)(-\w+)?",
+    r"(encoder|major_brand|minor_version|compatible_brands|vendor_id|alpha_mode|duration|bps|number_of_\w+"
+    r"|_statistics_\w+)(-\w+)?",
     re.IGNORECASE,
 )
 
 
 def filter_tags(tags: dict[str, str], strip_metadata: bool) -> dict[str, str]:
     if strip_metadata:
-        return {key: value for key, value in tags.items() if key == "language"}
+        return {key: value for key, value in tags.items() if key == "language" and re.fullmatch("[a-z]{2,3}", value)}
     tags = {key: value for key, value in tags.items() if not _STALE_TAG.fullmatch(key)}
     if "creation_time" in tags:  # FFmpeg joins the header's value and a tag's, and cannot parse the pair
         tags["creation_time"] = tags["creation_time"].partition(";")[0]
     return tags
 
 
-def _can_copy(stream: Stream, muxer_name: str) -> bool:
+def can_copy_stream(stream: Stream, muxer_name: str) -> bool:
     """Only writing a header shows whether a muxer accepts a stream's parameters."""
     if stream.codec_context is None:
         return False
@@ -40,10 +39,6 @@ def _can_copy(stream: Stream, muxer_name: str) -> bool:
         trial.start_encoding()
         return True
     return False
-
-
-def warn_of_omission(path: Path, description: str) -> None:
-    warnings.warn(f"{path}: the result omits {description}", stacklevel=2)
 
 
 class TrackCopier:
@@ -56,40 +51,34 @@ class TrackCopier:
         target.metadata.update(filter_tags(source.metadata, strip_metadata))
         if not strip_metadata:
             target.set_chapters(source.chapters())
-        others = [stream for stream in source.streams if stream.index != info.stream_index]
-        omitted = [stream for stream in others if not self._add_track(stream)]
+        for stream in source.streams:
+            # Any other track may hold a position: a drone's subtitles do, and so does an attached photo.
+            if stream.type == "audio" or not strip_metadata:
+                self._add_track(stream)
         if source.streams.audio and not target.streams.audio:
             raise UserError(
                 f"the audio of {self.path} cannot be copied: convert it with `ffmpeg -i IN -c:v copy OUT.mp4`"
             )
-        if omitted:
-            warn_of_omission(self.path, ", ".join(f"{stream.type} track {stream.index}" for stream in omitted))
         self.packets = self._read_packets()
         self.next_packet: av.Packet | None = None
 
-    def _add_track(self, stream: Stream) -> bool:
-        """Return False if the track is lost."""
-        muxer_name, is_cover = self.target.format.name, bool(stream.disposition & Disposition.attached_pic)
-        if self.strip_metadata and (is_cover or stream.type == "data"):
-            return True
-        if stream.type == "data":  # the muxer writes timecode and chapter tracks itself
-            return "timecode" in stream.metadata or (bool(self.source.chapters()) and stream.name == "bin_data")
+    def _add_track(self, stream: Stream) -> None:
+        """Add a copy if the container can hold one. The muxer writes timecode and chapter tracks itself."""
+        muxer_name, is_cover = self.target.format.name, is_cover_art(stream)
         if stream.type == "attachment":  # such as the subtitles' fonts
             self.target.add_stream_from_template(stream)
-            return True
-        if is_cover and muxer_name == "matroska":
+        elif is_cover and muxer_name == "matroska":
             self._attach_cover(stream)
-            return True
-        if not (muxer_name == "mp4" if is_cover else stream.type != "video" and _can_copy(stream, muxer_name)):
-            return False
-        copy = self.targets[stream.index] = self.target.add_stream_from_template(stream, opaque=True)
-        copy.time_base, copy.disposition = stream.time_base, stream.disposition
-        if muxer_name == "avi" and isinstance(copy, av.AudioStream) and copy.codec_context.frame_size:
-            copy.codec_context.options["block_align"] = "0"  # or MP3 and AAC would be timed by bytes, not by packets
-            copy.codec_context.open()
-        copy.metadata.clear()
-        copy.metadata.update(filter_tags(stream.metadata, self.strip_metadata))
-        return True
+        elif muxer_name == "mp4" if is_cover else stream.type != "video" and can_copy_stream(stream, muxer_name):
+            copy = self.targets[stream.index] = self.target.add_stream_from_template(stream, opaque=True)
+            copy.time_base, copy.disposition = stream.time_base, stream.disposition
+            copy.metadata.clear()
+            copy.metadata.update(filter_tags(stream.metadata, self.strip_metadata))
+            if muxer_name == "avi" and isinstance(copy, av.AudioStream):
+                context = copy.codec_context
+                if context.frame_size or context.name in ("ac3", "flac"):
+                    context.options["block_align"] = "0"  # or the track would be timed by bytes, not by packets
+                    context.open()
 
     def _attach_cover(self, stream: Stream) -> None:
         """Matroska's cover art is read as a track, but stored as an attachment."""

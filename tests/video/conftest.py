@@ -38,6 +38,7 @@ def write_clip(
     ticks=None,
     audio_codecs=(),
     options=None,
+    muxer=None,
     container_options=None,
     configure=None,
     **context_fields,
@@ -46,7 +47,7 @@ def write_clip(
     frames = make_frames() if frames is None else frames
     ticks = ticks or [FRAME_TICKS * index for index in range(len(frames))]
     default_options = {"libx264": {"crf": "8"}, "libx265": {"crf": "8", "x265-params": "log-level=none"}}
-    with av.open(f"file:{path}", "w", container_options=container_options) as container:
+    with av.open(f"file:{path}", "w", muxer, container_options=container_options) as container:
         stream = container.add_stream(codec, 30, default_options.get(codec, {}) | (options or {}))
         context = stream.codec_context
         (context.height, context.width), context.pix_fmt = frames[0].shape[:2], pixel_format
@@ -71,6 +72,18 @@ def write_clip(
             frame.sample_rate, frame.time_base = SAMPLE_RATE, Fraction(1, SAMPLE_RATE)
             frame.pts = int(max(ticks[0], 0) * TIME_BASE * SAMPLE_RATE)
             container.mux(audio_stream.encode(frame) + audio_stream.encode())
+    return path
+
+
+def join_clips(path, *part_paths):
+    """Concatenate the packets of MPEG-TS clips, whose frames may differ in size and interlacing."""
+    with av.open(part_paths[0]) as first, av.open(path, "w") as joined:
+        stream = joined.add_stream_from_template(first.streams.video[0])
+        for part_path in part_paths:
+            with av.open(part_path) as part:
+                for packet in filter(lambda packet: packet.size, part.demux()):
+                    packet.stream = stream
+                    joined.mux(packet)
     return path
 
 

@@ -1,8 +1,10 @@
 """Videos in `adllie enhance`: options, existing results, bad input and interruptions."""
 
+import contextlib
 import gc
 import importlib.util
 import os
+import re
 import signal
 import threading
 from pathlib import Path
@@ -10,10 +12,12 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 from PIL import Image
 
 from adllie.photos.settings import Settings
 from adllie.video.pipeline import enhance_video
+from adllie_arch.errors import UserError
 from adllie_model.image_io import video_input
 from adllie_model.image_io.video_encoding import VideoEncoder
 from adllie_model.inference.engine import Engine
@@ -76,9 +80,17 @@ def test_tone_controls_apply_to_every_frame():
 
     automatic, locked = measure_levels(), measure_levels("--lock-exposure")
     assert automatic[1] == pytest.approx(automatic[0], abs=15)
-    assert locked[0] == pytest.approx(automatic[0], abs=1) and locked[1] > automatic[1] + 30
+    assert locked[1] == pytest.approx(automatic[1], abs=1) and locked[0] < automatic[0] - 30
     assert (measure_levels("--exposure", -1) < automatic - 5).all()
     assert (measure_levels("--shadows", 2) > automatic + 5).all()
+
+
+def test_locked_exposure_ignores_a_fade_in_and_a_flash():
+    write_clip(Path("a.mkv"), make_noisy_frames([0, 0.5, 1, 1.5, 2] + [2.5] * 5 + [8, 2.5]))
+    write_clip(Path("b.mkv"), make_noisy_frames([2.5]))
+    run_cli("enhance", "a.mkv", "-o", "out", "--denoise", 0, "--lock-exposure")
+    run_cli("enhance", "b.mkv", "-o", "out", "--denoise", 0)
+    assert read_pixels("out/a.mkv")[-1].mean() == pytest.approx(read_pixels("out/b.mkv").mean(), abs=3)
 
 
 def test_exposure_locked_to_a_dark_raw_photo_is_the_same_for_a_video_and_a_photo():
@@ -122,6 +134,51 @@ def test_truncated_video_is_refused(capsys, command, name, container_options, is
     path = write_clip(Path("in", name), make_noisy_frames([1] * 4), container_options=container_options)
     os.truncate(path, list_packet_ends(path)[2] - 50 * (not is_between_packets))
     assert_refused(capsys, command, "copy it again")
+
+
+@pytest.mark.parametrize("name", ["a.mov", "a.mp4", "a.avi", "a.mkv"])
+def test_truncation_at_any_offset_is_refused_or_loses_no_packet(name):
+    def count_packets(info):
+        return [track.packet_count for track in (info.video, *info.other_tracks)]
+
+    path = write_clip(Path(name), audio_codecs=["aac"])
+    expected_counts = count_packets(video_input.probe_video(path))
+    for size in range(path.stat().st_size - 1, 0, -37):
+        os.truncate(path, size)
+        with contextlib.suppress(UserError):
+            assert count_packets(video_input.probe_video(path)) == expected_counts
+
+
+def test_video_cut_before_the_index_of_its_audio_is_refused(capsys, command):
+    path = write_clip(Path("in/a.mov"), audio_codecs=["pcm_s16le"])
+    os.truncate(path, path.read_bytes().rindex(b"trak") - 4)
+    assert_refused(capsys, command, "copy it again")
+
+
+def test_trailer_that_is_not_a_box_is_not_damage(tmp_path, enhanced):
+    path = write_clip(tmp_path / "a.mp4")
+    path.write_bytes(path.read_bytes() + b"a camera's own trailer")
+    assert len(read_pixels(enhanced(path))) == 4
+
+
+def test_result_whose_audio_timing_differs_is_refused(capsys, command):
+    """FFmpeg times E-AC-3 in AVI by packets when it encodes, and by bytes when it copies."""
+    write_clip(Path("in/a.avi"), audio_codecs=["eac3"])
+    assert_refused(capsys, command, "would lose the timing of audio track 1")
+
+
+def test_typescript_in_a_directory_is_not_a_video(tmp_path, command):
+    for name, text in {"index.ts": "export {};", "module.mts": "Gallery.show();", "empty.ts": ""}.items():
+        Path("in", name).write_text(text)
+    write_clip(Path("in/a.ts"))
+    run_cli(*command)
+    assert set(read_files(tmp_path / "out")) == {"a.ts"}
+
+
+@pytest.mark.parametrize("name", ["setup.py", "requirements-dev.txt"])
+def test_declared_pyav_excludes_versions_without_the_used_api(name):
+    requirement = Requirement(re.search(r"\bav>=[\d.]+", (Path(__file__).parents[2] / name).read_text("utf-8"))[0])
+    assert av.__version__ in requirement.specifier and "19.1.0" not in requirement.specifier
 
 
 @pytest.mark.parametrize(("codec", "strength"), [("libx264", 0), ("libx265", 1)])

@@ -1,6 +1,7 @@
 """What a video's result keeps from its input."""
 
 import dataclasses
+import struct
 from fractions import Fraction
 
 import av
@@ -10,11 +11,20 @@ from av.stream import Disposition
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adllie.video.jobs import read_frame
+from adllie.video.jobs import read_middle_frame
 from adllie_model.image_io.video_pixels import FrameFormat
-from tests.video.conftest import decode_frames, make_frames, read_packets, read_pixels, write_clip
+from tests.video.conftest import (
+    decode_frames,
+    join_clips,
+    make_frames,
+    make_noisy_frames,
+    read_packets,
+    read_pixels,
+    write_clip,
+)
 
 LIMITED, FULL = 1, 2
+INTERLACED = {"flags": "+ildct"}
 BT709 = {"colorspace": 1, "color_primaries": 1, "color_trc": 1, "color_range": LIMITED}
 
 
@@ -41,7 +51,7 @@ def describe_video(path):
     ],
 )
 def test_result_keeps_container_size_depth_and_colour(
-    tmp_path, enhanced, name, fields, size, expected_codec, expected_format
+    tmp_path, enhanced, capsys, name, fields, size, expected_codec, expected_format
 ):
     source = write_clip(tmp_path / name, make_frames(4, *size), **fields)
     result = enhanced(source)
@@ -54,6 +64,7 @@ def test_result_keeps_container_size_depth_and_colour(
     error = read_pixels(result) - 3 * read_pixels(source)
     assert np.abs(error).mean() < 2.5
     assert abs(error.mean()) < 1
+    assert "omits" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -63,23 +74,48 @@ def test_result_keeps_container_size_depth_and_colour(
         ("delayed.mov", [9600, 9700, 9800, 9900], ["pcm_s16le"]),
         ("trimmed.mp4", [-200, -100, 0, 100, 200, 300], ["aac"]),
         ("variable.mkv", [300, 399, 900, 930], ["libopus", "flac"]),
+        ("broadcast.ts", [0, 100, 200, 300], ["mp2", "ac3"]),
     ],
 )
-def test_timestamps_and_audio_packets_are_unchanged(tmp_path, enhanced, name, ticks, audio_codecs):
+def test_timestamps_and_audio_packets_are_unchanged(tmp_path, enhanced, capsys, name, ticks, audio_codecs):
     source = write_clip(tmp_path / name, make_frames(len(ticks)), ticks=ticks, audio_codecs=audio_codecs)
     result = enhanced(source)
-    assert [frame.time for frame in decode_frames(result)] == pytest.approx([t / 3000 for t in ticks if t >= 0])
+    assert [frame.time for frame in decode_frames(result)] == pytest.approx([f.time for f in decode_frames(source)])
     assert read_packets(result, "audio") == read_packets(source, "audio")
     assert len(read_packets(result, "audio")) == len(audio_codecs)
+    assert not capsys.readouterr().err
 
 
-def test_avi_keeps_the_timing_of_reordered_frames_and_compressed_audio(tmp_path, enhanced):
-    source = write_clip(tmp_path / "a.avi", make_frames(8), audio_codecs=["aac"])
-    assert [frame.dts for frame in decode_frames(enhanced(source))] == list(range(8))
-    assert read_packets(enhanced(source), "audio") == read_packets(source, "audio")
+def test_avi_keeps_the_timing_of_reordered_frames_and_compressed_audio(tmp_path, enhanced, capsys):
+    audio_codecs = ["aac", "ac3", "libmp3lame", "flac", "pcm_s16le"]
+    source = write_clip(tmp_path / "a.avi", make_frames(8), audio_codecs=audio_codecs)
+    result = enhanced(source)
+    assert [frame.dts for frame in decode_frames(result)] == list(range(8))
+    assert read_packets(result, "audio") == read_packets(source, "audio")
+    assert not capsys.readouterr().err
 
 
-def test_clip_cut_at_an_open_gop_is_not_damaged(tmp_path, enhanced):
+@pytest.mark.parametrize("audio_codec", ["pcm_alaw", "pcm_mulaw"])
+def test_mp4_keeps_g711_audio_and_its_brand(tmp_path, enhanced, audio_codec):
+    source = write_clip(
+        tmp_path / "a.mp4", audio_codecs=[audio_codec], muxer="mov", container_options={"brand": "mp42"}
+    )
+    result = enhanced(source)
+    assert read_packets(result, "audio") == read_packets(source, "audio")
+    assert result.read_bytes()[4:12] == b"ftypmp42"
+
+
+def test_variable_frame_rate_does_not_lower_hevc_quality(tmp_path, enhanced):
+    """For 30, 24 and 20 frames a second, FFmpeg guesses 120, and x265 raises its quantizer with the frame rate."""
+    frames, ticks = make_noisy_frames([1] * 24), np.cumsum([0] + [100] * 8 + [125] * 8 + [150] * 7).tolist()
+    constant = enhanced(write_clip(tmp_path / "constant.mp4", frames, codec="libx265"))
+    variable = enhanced(write_clip(tmp_path / "variable.mp4", frames, codec="libx265", ticks=ticks))
+    with av.open(tmp_path / "variable.mp4") as container:
+        assert container.streams.video[0].guessed_rate == 120
+    assert variable.stat().st_size > 0.85 * constant.stat().st_size
+
+
+def test_clip_cut_at_an_open_gop_is_not_damaged(tmp_path, enhanced, capsys):
     options = {"x264-params": "keyint=10:open-gop=1:b-adapt=0:bframes=5:scenecut=0"}
     source = write_clip(tmp_path / "a.mkv", make_frames(24), options=options)
     with av.open(source) as whole, av.open(tmp_path / "cut.mkv", "w") as cut:
@@ -88,6 +124,7 @@ def test_clip_cut_at_an_open_gop_is_not_damaged(tmp_path, enhanced):
             packet.stream = stream
             cut.mux(packet)
     assert len(decode_frames(enhanced(tmp_path / "cut.mkv"))) == 14
+    assert "the timing of video track 0" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("degrees", "is_mirrored"), [(90, False), (180, False), (270, False), (90, True)])
@@ -97,8 +134,8 @@ def test_network_gets_upright_frames_and_result_keeps_the_matrix(tmp_path, enhan
 
     source = write_clip(tmp_path / "a.mov", make_frames(1), configure=set_rotation)
     expected = np.rot90(read_pixels(source)[0], degrees // 90)[:, :: -1 if is_mirrored else 1]
-    np.testing.assert_allclose(read_frame(source).pixels / 256, expected, atol=1.5)
-    np.testing.assert_allclose(read_frame(enhanced(source)).pixels / 256, 3 * expected, atol=10)
+    np.testing.assert_allclose(read_middle_frame(source).pixels / 256, expected, atol=1.5)
+    np.testing.assert_allclose(read_middle_frame(enhanced(source)).pixels / 256, 3 * expected, atol=10)
 
 
 @given(
@@ -131,28 +168,75 @@ def test_untagged_matrix_follows_the_frame_size(size, expected_matrix):
 
 
 def test_interlaced_frames_become_progressive_with_their_timestamps(tmp_path, enhanced, capsys):
-    source = write_clip(tmp_path / "a.mp4", options={"flags": "+ildct"})
+    source = write_clip(tmp_path / "a.mp4", options=INTERLACED)
     frames = decode_frames(enhanced(source))
     assert [(frame.time, frame.interlaced_frame) for frame in frames] == [(index / 30, False) for index in range(4)]
     assert "interlacing" in capsys.readouterr().err
 
 
-def test_frames_of_another_size_are_scaled(tmp_path, enhanced):
-    first = write_clip(tmp_path / "first.ts", make_frames(6), ticks=range(3000, 3600, 100))
-    second = write_clip(tmp_path / "second.ts", make_frames(6, 16, 24), ticks=range(3600, 4200, 100))
-    with av.open(first) as start, av.open(second) as end, av.open(tmp_path / "a.ts", "w") as joined:
-        stream = joined.add_stream_from_template(start.streams.video[0])
-        for packet in filter(lambda packet: packet.size, [*start.demux(), *end.demux()]):
-            packet.stream = stream
-            joined.mux(packet)
-    assert read_pixels(enhanced(tmp_path / "a.ts")).shape == (12, 32, 48, 3)
+def test_interlaced_frames_after_a_progressive_start_are_deinterlaced(tmp_path, enhanced, capsys):
+    frames = np.full((12, 64, 96, 3), 12, np.uint8)
+    for field in range(12):  # a vertical bar moves by 6 pixels per field
+        frames[6 + field // 2, field % 2 :: 2, 6 * field : 6 * field + 12] = 60
+    first = write_clip(tmp_path / "first.ts", frames[:6], ticks=range(3000, 3600, 100))
+    options = {"flags": "+ildct", "field_order": "tt"}
+    second = write_clip(tmp_path / "second.ts", frames[6:], ticks=range(3600, 4200, 100), options=options)
+    source = join_clips(tmp_path / "a.ts", first, second)
+    combing = [np.abs(np.diff(read_pixels(path)[9], axis=0)).mean() for path in (source, enhanced(source))]
+    assert combing[1] / 3 < combing[0] / 2
+    assert "interlacing" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("size", "options"), [((32, 32), {}), ((32, 32), INTERLACED), ((96, 128), INTERLACED)])
+def test_frames_of_another_size_are_scaled_with_a_notice(tmp_path, enhanced, capsys, size, options):
+    first = write_clip(tmp_path / "first.ts", make_frames(6, 64, 64), ticks=range(3000, 3600, 100), options=options)
+    second = write_clip(tmp_path / "second.ts", make_frames(6, *size), ticks=range(3600, 4200, 100), options=options)
+    assert read_pixels(enhanced(join_clips(tmp_path / "a.ts", first, second))).shape == (12, 64, 64, 3)
+    assert f"the change to {size[1]}x{size[0]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "expected_notice"),
+    [
+        ("a.webm", {"codec": "libvpx-vp9", "pixel_format": "yuva420p"}, "the alpha channel"),
+        ("a.mov", {"codec": "prores_ks", "pixel_format": "yuva444p10le"}, "the alpha channel"),
+        ("a.mov", {"codec": "png", "pixel_format": "rgb48be"}, "the depth of 16 bits (it has 10)"),
+        ("a.mkv", {"options": {"x264-params": "frame-packing=3"}}, "the stereo tag"),
+    ],
+)
+def test_lost_feature_is_named(tmp_path, enhanced, capsys, name, fields, expected_notice):
+    result = enhanced(write_clip(tmp_path / name, **fields))
+    assert expected_notice in capsys.readouterr().err
+    assert b"ALPHA_MODE" not in result.read_bytes()
+
+
+def build_box(box_type, content):
+    return struct.pack(">I", 8 + len(content)) + box_type + content
+
+
+def test_cover_art_is_kept_beside_a_phone_tag_whose_loss_is_named(tmp_path, enhanced, capsys):
+    def add_cover(container):
+        stream = container.add_stream("png", width=48, height=32, pix_fmt="rgb24")
+        stream.disposition = Disposition.attached_pic
+        container.start_encoding()
+        return stream.encode(av.VideoFrame.from_ndarray(make_frames()[0])) + stream.encode()
+
+    source = write_clip(tmp_path / "a.mp4", configure=add_cover)
+    keys = build_box(b"keys", struct.pack(">II", 0, 1) + build_box(b"mdta", b"com.android.version"))
+    values = build_box(b"ilst", build_box(struct.pack(">I", 1), build_box(b"data", struct.pack(">II", 1, 0) + b"13")))
+    tag_box = build_box(b"meta", build_box(b"hdlr", bytes(8) + b"mdta" + bytes(13)) + keys + values)
+    head, _, index = source.read_bytes().rpartition(b"moov")
+    source.write_bytes(head[:-4] + build_box(b"moov", index + tag_box))
+    with av.open(enhanced(source)) as container:
+        assert len(container.streams.video) == 2
+    assert capsys.readouterr().err.endswith("omits tag com.android.version\n")
 
 
 def add_matroska_extras(container):
     container.metadata.update(title="night", location="+48.8+002.3/")
     container.streams.audio[0].metadata.update(language="deu", title="commentary")
     container.set_chapters([{"id": 1, "start": 0, "end": 90, "time_base": Fraction(1, 1000)}])
-    subtitle = av.Packet(b"hello")
+    subtitle = av.Packet(b"GPS (12.3456, 65.4321)")
     subtitle.stream, subtitle.time_base = container.add_mux_stream("subrip"), Fraction(1, 1000)
     subtitle.pts = subtitle.dts = subtitle.duration = 40
     container.add_attachment("font.ttf", "font/ttf", b"glyphs")
@@ -164,17 +248,26 @@ def add_matroska_extras(container):
     return [subtitle]
 
 
-@pytest.mark.parametrize("is_stripped", [False, True])
-def test_subtitles_attachments_chapters_and_tags(tmp_path, enhanced, is_stripped):
-    source = write_clip(tmp_path / "a.mkv", audio_codecs=["flac"], configure=add_matroska_extras)
-    result = enhanced(source, *["--strip-metadata"] * is_stripped)
-    assert read_packets(result, "subtitle") == [[(0.04, b"hello")]]
-    assert [text in result.read_bytes() for text in (b"+48.8", b"night", b"commentary")] == [not is_stripped] * 3
+def test_subtitles_attachments_chapters_and_tags_are_kept(tmp_path, enhanced, capsys):
+    result = enhanced(write_clip(tmp_path / "a.mkv", audio_codecs=["flac"], configure=add_matroska_extras))
+    assert read_packets(result, "subtitle") == [[(0.04, b"GPS (12.3456, 65.4321)")]]
+    assert all(text in result.read_bytes() for text in (b"+48.8", b"night", b"commentary"))
     with av.open(result) as container:
         assert container.streams.audio[0].language == "deu"
         assert container.streams.attachments[0].data == b"glyphs"
-        covers = [stream for stream in container.streams.video if stream.disposition & Disposition.attached_pic]
-        assert len(covers) == len(container.chapters()) == (not is_stripped)
+        assert container.streams.video[1].disposition & Disposition.attached_pic
+        assert len(container.chapters()) == 1
+    assert not capsys.readouterr().err
+
+
+def test_strip_metadata_keeps_only_the_picture_the_audio_and_its_language(tmp_path, enhanced, capsys):
+    source = write_clip(tmp_path / "a.mkv", audio_codecs=["flac"], configure=add_matroska_extras)
+    result = enhanced(source, "--strip-metadata")
+    assert not any(text in result.read_bytes() for text in (b"+48.8", b"65.4321", b"night", b"commentary", b"glyphs"))
+    with av.open(result) as container:
+        assert [(stream.type, stream.language) for stream in container.streams] == [("video", None), ("audio", "deu")]
+        assert not container.chapters()
+    assert "subtitle track 2" in capsys.readouterr().err
 
 
 def test_phone_tags_and_timecode_are_kept_unless_stripped(tmp_path, enhanced, capsys):
@@ -188,5 +281,5 @@ def test_phone_tags_and_timecode_are_kept_unless_stripped(tmp_path, enhanced, ca
     with av.open(enhanced(source)) as container:
         assert all(container.metadata[key].startswith(value) for key, value in tags.items())
         assert [stream.metadata["timecode"] for stream in container.streams.data] == ["01:00:00:00"]
-    assert b"+48.8" not in enhanced(source, "--strip-metadata", "--overwrite").read_bytes()
     assert not capsys.readouterr().err
+    assert b"+48.8" not in enhanced(source, "--strip-metadata", "--overwrite").read_bytes()

@@ -39,9 +39,9 @@ def _find_inputs(paths: list[Path], output: Path, skip_videos: bool) -> tuple[li
 def _read_reference(path: Path) -> Photo:
     if not is_video_path(path):
         return read_photo(path)
-    from adllie.video.jobs import read_frame  # imports PyAV
+    from adllie.video.jobs import read_exposure_reference  # imports PyAV
 
-    return read_frame(path)
+    return read_exposure_reference(path)
 
 
 def _lock_to_first_photo(settings: Settings, photos: list[InputPhoto]) -> tuple[Settings, str | None]:

@@ -14,10 +14,11 @@ from adllie_model.files import open_atomic, remove_partial_files
 from adllie_model.image_io.discovery import COMPARISON_SUFFIX, list_files
 from adllie_model.image_io.formats import SUFFIXES
 from adllie_model.image_io.formats.camera_raw import RAW_SUFFIXES, is_raw_path
-from adllie_model.image_io.video_suffixes import VIDEO_SUFFIXES, is_video_file
 
 # Image formats that are reported when skipped. Other files are ignored silently.
 _UNSUPPORTED_SUFFIXES = {*RAW_SUFFIXES, ".exr", ".gif", ".jp2", ".jxl", ".psd"}
+_REMUX_SUFFIXES = {".flv", ".mpeg", ".mpg", ".mxf", ".ogv", ".vob", ".wmv"}  # the video reader names the remedy
+_VIDEO_SUFFIXES = {".3gp", ".avi", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mts", ".ts", ".webm", *_REMUX_SUFFIXES}
 
 
 class InputPhoto(NamedTuple):
@@ -44,6 +45,19 @@ class Plan(NamedTuple):
     conflicts: tuple[UserError, ...] = ()  # one for each photo whose output exists, with another provenance
 
 
+def is_video_path(path: Path) -> bool:
+    return path.suffix.lower() in _VIDEO_SUFFIXES
+
+
+def _is_video_file(path: Path) -> bool:
+    """Like `is_video_path`, but False for text: TypeScript shares the suffixes of MPEG-TS."""
+    with contextlib.suppress(OSError):  # the file's job reports it
+        if path.suffix.lower() in (".ts", ".mts") and path.is_file():
+            with path.open("rb") as file:
+                return b"\0" in file.read(2**16)
+    return is_video_path(path)
+
+
 def find_photos(
     inputs: list[Path], output: Path | None = None, include_videos: bool = False
 ) -> tuple[list[InputPhoto], list[Path]]:
@@ -59,7 +73,7 @@ def find_photos(
             path = input_path / relative_path
             if contains_output and output and path.parent.resolve().is_relative_to(output.resolve()):
                 continue
-            if path.suffix.lower() in supported_suffixes or (include_videos and is_video_file(path)):
+            if path.suffix.lower() in supported_suffixes or (include_videos and _is_video_file(path)):
                 photos.append(InputPhoto(path, Path(relative_path)))
             elif path.suffix.lower() in _UNSUPPORTED_SUFFIXES:
                 unsupported_paths.append(path)
@@ -98,7 +112,7 @@ def _list_output_paths(photo: InputPhoto, output_directory: Path, compare: bool)
 
 def check_output_paths(photos: list[InputPhoto], output_directory: Path, compare: bool = False) -> None:
     """Raise UserError if an output would replace an input or another output."""
-    has_file_suffix = output_directory.suffix.lower() in {*SUFFIXES, *VIDEO_SUFFIXES}
+    has_file_suffix = output_directory.suffix.lower() in {*SUFFIXES, *_VIDEO_SUFFIXES}
     if not output_directory.is_dir() and (output_directory.exists() or has_file_suffix):
         raise UserError(f"-o must be a directory, in which each photo keeps its name, got {output_directory}")
     source_ids = {_get_file_id(photo.path) for photo in photos} - {None}

@@ -1,1 +1,1 @@
-"""`adllie enhance` for videos. `jobs` and `pipeline` import PyAV."""
+"""`adllie enhance` for videos. It needs PyAV."""

@@ -5,10 +5,9 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+from adllie.video.reading import Track, VideoDecoder, open_decoder, probe_video
+from adllie.video.writing import filter_tags
 from adllie_arch.errors import UserError
-from adllie_model.image_io.video_decoding import VideoDecoder, open_decoder
-from adllie_model.image_io.video_input import Track, probe_video
-from adllie_model.image_io.video_tracks import filter_tags
 
 _TOLERANCE_SECONDS = 0.1  # beyond one packet's duration, as a muxer may regroup PCM samples
 # FFmpeg's names for streams, packets and frames, without underscores. Any name that is not listed is reported as it is.

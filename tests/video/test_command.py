@@ -16,10 +16,10 @@ from packaging.requirements import Requirement
 from PIL import Image
 
 from adllie.photos.settings import Settings
+from adllie.video import reading
 from adllie.video.pipeline import enhance_video
+from adllie.video.writing import VideoEncoder
 from adllie_arch.errors import UserError
-from adllie_model.image_io import video_input
-from adllie_model.image_io.video_encoding import VideoEncoder
 from adllie_model.inference.engine import Engine
 from tests.image_io.dng import write_dng
 from tests.inference.fixtures import RecordingGain
@@ -142,11 +142,11 @@ def test_truncation_at_any_offset_is_refused_or_loses_no_packet(name):
         return [track.packet_count for track in (info.video, *info.other_tracks)]
 
     path = write_clip(Path(name), audio_codecs=["aac"])
-    expected_counts = count_packets(video_input.probe_video(path))
+    expected_counts = count_packets(reading.probe_video(path))
     for size in range(path.stat().st_size - 1, 0, -37):
         os.truncate(path, size)
         with contextlib.suppress(UserError):
-            assert count_packets(video_input.probe_video(path)) == expected_counts
+            assert count_packets(reading.probe_video(path)) == expected_counts
 
 
 def test_video_cut_before_the_index_of_its_audio_is_refused(capsys, command):
@@ -187,8 +187,8 @@ def test_corrupt_last_frame_is_refused(capsys, command, codec, strength):
     content, start = path.read_bytes(), list_packet_ends(path)[2]
     path.write_bytes(content[:start] + bytes(512) + content[start + 512 :])
     assert_refused(capsys, (*command, "--strength", strength), "damaged")
-    with pytest.raises(video_input.DamagedVideoError):  # without the pass that precedes enhancing on a CPU
-        enhance_video(Engine(RecordingGain(), "cpu"), video_input.probe_video(path), Path("b.mp4"), Settings(), list)
+    with pytest.raises(reading.DamagedVideoError):  # without the pass that precedes enhancing on a CPU
+        enhance_video(Engine(RecordingGain(), "cpu"), reading.probe_video(path), Path("b.mp4"), Settings(), list)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_playlist_is_not_followed(capsys, command, text):
 
 
 def test_oversized_frames_are_refused(capsys, monkeypatch, command):
-    monkeypatch.setattr(video_input, "MAX_FRAME_PIXELS", 1000)
+    monkeypatch.setattr(reading, "MAX_FRAME_PIXELS", 1000)
     write_clip(Path("in/a.mp4"))
     assert_refused(capsys, command, "48x32")
 
@@ -244,14 +244,14 @@ def test_signal_leaves_no_file_and_no_thread(tmp_path, monkeypatch, command):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_full_disk_is_a_user_error():
-    info = video_input.probe_video(write_clip(Path("a.mkv")))
+    info = reading.probe_video(write_clip(Path("a.mkv")))
     with pytest.raises(ValueError, match=r"cannot write .*No space left"):
         enhance_video(Engine(RecordingGain(), "cpu"), info, Path("/dev/full"), Settings(), lambda: None)
 
 
 def test_live_frame_count_does_not_grow_with_length():
     """Garbage collection is off, as it is not triggered by the size of a frame that a reference cycle holds."""
-    info, counts = video_input.probe_video(write_clip(Path("a.mp4"), make_frames(80))), []
+    info, counts = reading.probe_video(write_clip(Path("a.mp4"), make_frames(80))), []
     frame_numbers = iter(range(80))
 
     def count_live_frames():

@@ -11,8 +11,8 @@ from av.stream import Disposition
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adllie.video.jobs import read_middle_frame
-from adllie_model.image_io.video_pixels import FrameFormat
+from adllie.video.pipeline import read_middle_frame
+from adllie.video.pixels import FrameFormat
 from tests.video.conftest import (
     decode_frames,
     join_clips,

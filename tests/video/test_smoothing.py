@@ -8,9 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adllie.video.cells import LEVEL, compute_cells
-from adllie.video.frame_weights import FrameWeights
-from adllie.video.pulsing import MAX_OFFSET, PulseMeter, add_offset
+from adllie.video.smoothing import LEVEL, MAX_OFFSET, FrameWeights, PulseMeter, add_offset, compute_cells
 from adllie_arch import NightUNetPlus
 from adllie_model.inference import Accelerated
 from adllie_model.inference.engine import Engine

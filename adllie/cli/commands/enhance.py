@@ -12,13 +12,12 @@ from adllie.photos.batch import enhance_files
 from adllie.photos.job_report import report_jobs
 from adllie.photos.manifest import compute_digest, compute_file_digest
 from adllie.photos.network_loading import list_weight_files
-from adllie.photos.output_plan import InputPhoto, check_output_paths, find_photos, plan_jobs
+from adllie.photos.output_plan import InputPhoto, check_output_paths, find_photos, is_video_path, plan_jobs
 from adllie.photos.settings import Settings
 from adllie_arch.errors import UserError, format_truncated_list
 from adllie_arch.registry import read_user_sources
 from adllie_arch.tone_mapping import ToneControls
 from adllie_model.image_io.photo import Photo, read_photo
-from adllie_model.image_io.video_suffixes import is_video_path
 from adllie_model.inference.engine import Engine
 from adllie_model.inference.tone import ToneOptions
 
@@ -39,7 +38,7 @@ def _find_inputs(paths: list[Path], output: Path, skip_videos: bool) -> tuple[li
 def _read_reference(path: Path) -> Photo:
     if not is_video_path(path):
         return read_photo(path)
-    from adllie.video.jobs import read_exposure_reference  # imports PyAV
+    from adllie.video.pipeline import read_exposure_reference  # imports PyAV
 
     return read_exposure_reference(path)
 
@@ -90,6 +89,6 @@ def run(
     with report_jobs(plan, output, noun) as report:
         enhance_files(engine, photo_jobs, photo_settings, report.update_progress, report.record_job)
         if video_jobs:  # last, as they take longest
-            from adllie.video.jobs import enhance_videos  # imports PyAV
+            from adllie.video.pipeline import enhance_videos  # imports PyAV
 
             enhance_videos(engine, video_jobs, photo_settings, report)

@@ -101,11 +101,11 @@ def compute_fingerprint(block: Any) -> Any:
         return float(block) if type(block) is int else block  # 1 and 1.0 must hash equally
     fingerprint = {}
     for key, value in block.items():
-        # A constructor's keywords may have any name, and planning must not download a file.
-        if key == "network_g" or (isinstance(value, str) and value.startswith("hf:")):
+        if key == "network_g":  # a constructor's keywords may have any name
             fingerprint[key] = value
         elif _is_path_option(key, value):
-            path = resolve_weights_path(str(value)) if key.startswith("pretrain") else Path(str(value)).expanduser()
+            is_weights = key == "weights" or key.startswith("pretrain")  # an hf: name is pinned to its current file
+            path = resolve_weights_path(str(value)) if is_weights else Path(str(value)).expanduser()
             block[key] = str(path.absolute())
             fingerprint[key] = compute_content_digest(Path(block[key]))
         elif key not in (*IGNORED_KEYS, "imports"):

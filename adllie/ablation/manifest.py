@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from adllie.ablation.digests import compute_fingerprint, compute_short_digest
+from adllie.ablation.digests import compute_short_digest
 from adllie.ablation.jobs import Job
 from adllie.ablation.methods import Method, read_method
 from adllie.ablation.option_blocks import Options
@@ -17,17 +18,10 @@ MANIFEST_NAME = "sweep.json"
 MANIFEST_PATTERN = "sweep*.json"
 
 
-def _compute_dataset_digest(dataset: Options) -> str:
-    """Omit what two option files may spell differently for the same images."""
-    block = {key: value for key, value in dataset.items() if value and key not in ("type", "io_backend")}
-    return compute_short_digest(compute_fingerprint(block))
-
-
 def _describe_datasets(tests: Mapping[int, Job]) -> dict[str, Any]:
     first_test = next(iter(tests.values()))
     return {
         dataset["name"]: {
-            "digest": _compute_dataset_digest(dataset),
             "scores": {
                 seed: test.list_score_paths()[index].relative_to(test.output_directory).as_posix()
                 for seed, test in tests.items()
@@ -37,11 +31,16 @@ def _describe_datasets(tests: Mapping[int, Job]) -> dict[str, Any]:
     }
 
 
-def write_manifest(directory: Path, rows: Rows, tests: Mapping[str, Mapping[int, Job]]) -> Path:
+def write_manifest(
+    directory: Path, rows: Rows, tests: Mapping[str, Mapping[int, Job]], options: Mapping[str, Options]
+) -> Path:
     """Write sweep.json, and return the path of its copy that a sweep with other rows or settings does not replace."""
     if (directory / MANIFEST_NAME).exists():
         read_manifest(directory / MANIFEST_NAME)  # a file of another program must not be replaced
-    entries = [{"name": name, "settings": rows[name], "datasets": _describe_datasets(tests[name])} for name in rows]
+    entries = [
+        {"name": name, "settings": rows[name], "options": options[name], "datasets": _describe_datasets(tests[name])}
+        for name in rows
+    ]
     copy_path = directory / f"sweep_{compute_short_digest(entries)}.json"
     for path in (copy_path, directory / MANIFEST_NAME):
         with open_atomic(path) as file:
@@ -57,7 +56,8 @@ def read_manifest(path: Path) -> dict[str, list[Method]]:
                 dataset_name,
                 str(row["name"]),
                 {int(k): path.parent / v for k, v in item["scores"].items()},
-                item["digest"],
+                item.get("digest"),
+                dict(row.get("options", {})),
             )
             for row in json.loads(path.read_bytes())["rows"]
             for dataset_name, item in row["datasets"].items()
@@ -65,6 +65,6 @@ def read_manifest(path: Path) -> dict[str, list[Method]]:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{path} is corrupt or was not written by adllie sweep: move it, and sweep again") from error
     methods: dict[str, list[Method]] = {}
-    for dataset_name, name, score_paths, digest in entries:
-        methods.setdefault(dataset_name, []).append(read_method(name, score_paths, digest))
+    for dataset_name, name, score_paths, digest, options in entries:
+        methods.setdefault(dataset_name, []).append(replace(read_method(name, score_paths, digest), options=options))
     return methods

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ class Method:
     runs: Sequence[Scores]  # the finished ones
     planned_count: int
     seeds: Sequence[int] = ()  # of `runs`, if a sweep trained them
-    dataset_digest: str | None = None  # of a sweep's test block and its images
+    dataset_digest: str | None = None  # of a sweep's test block and its images, if its runs have no checksums
+    options: Mapping[str, Any] = field(default_factory=dict)  # a sweep's `compute_effective_options`
 
     def list_means(self, metric: str) -> list[float]:
         return [run.mean.get(metric, math.nan) for run in self.runs]
@@ -48,19 +49,45 @@ def _decode_numbers(row: Mapping[str, Any]) -> dict[str, float]:
     return {key: math.nan if value is None else float(value) for key, value in row.items()}
 
 
+def _locate_root(root: str | None, score_path: Path, is_verifiable: bool) -> Path | None:
+    """Return the absolute path of a recorded data root, or None if it cannot be found.
+
+    A relative one is from the directory of the scoring command, which is usually above `score_path`. The current
+    directory may be another project, so it is tried only if a checksum would reveal that.
+    """
+    directories = [*score_path.resolve().parents, Path.cwd()] if is_verifiable else score_path.resolve().parents
+    candidates = (directory / Path(root).expanduser() for directory in directories if root)
+    return next(filter(Path.exists, candidates), None)
+
+
 def read_scores(path: Path) -> Scores:
-    """Read the JSON of `adllie test` or `adllie evaluate`."""
+    """Read the JSON of `adllie test` or `adllie evaluate`.
+
+    Adds `roots` to its protocol: by role, a `Path`, or the recorded string if that cannot be found.
+    """
     try:
         content = json.loads(path.read_bytes())
+        if "checkpoints" in content:
+            raise UserError(f"{path} is from adllie robustness: score each checkpoint with `adllie evaluate -o FILE`")
         mean, protocol = _decode_numbers(content["mean"]), content["protocol"]
         protocol |= {key: bool(protocol[key]) for key in ("rounded_to_8_bits", "match_mean", "self_ensemble")}
-        protocol |= {key: dict(protocol[key]) for key in ("dataset", "better") if key in protocol}
+        protocol |= {key: dict(protocol[key]) for key in ("dataset", "better", "checksums") if key in protocol}
         protocol["metrics"] = {key: str(protocol["metrics"][key]) for key in mean}
+        dataset = protocol.get("dataset", {})
+        roots = {
+            "inputs": dataset.get("dataroot_lq"),
+            "references": dataset.get("dataroot_gt") or protocol.get("references"),
+        }
+        protocol["roots"] = {
+            role: _locate_root(root, path, "checksums" in protocol) or root for role, root in roots.items() if root
+        }
         images = {name: _decode_numbers(row) for name, row in content["images"].items()}
         return Scores(mean, images, dict(content["not_computed"]), protocol)
+    except UserError:
+        raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        remedy = "pass the JSON of adllie test or evaluate; if a run wrote this one, remove it and score again"
-        raise UserError(f"{path} is corrupt or is not a scores file: {remedy}") from error
+        remedy = "pass the JSON of adllie test or evaluate; if one of them wrote this file, remove it and score again"
+        raise UserError(f"{path} is not a scores file: {remedy}") from error
 
 
 def read_method(name: str, score_paths: Mapping[int, Path], dataset_digest: str | None = None) -> Method:

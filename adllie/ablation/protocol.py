@@ -29,11 +29,7 @@ def describe_protocol(methods: Sequence[Method]) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def get_reference_root(run: Scores) -> str | None:
-    return run.protocol.get("references") or run.protocol.get("dataset", {}).get("dataroot_gt")
-
-
-def _list_properties(method: Method, run: Scores) -> dict[str, Any]:
+def _list_properties(method: Method, run: Scores, has_checksums: bool) -> dict[str, Any]:
     """Return what must be equal in all runs. None means that the run does not record it."""
     protocol = run.protocol
     return {
@@ -48,26 +44,25 @@ def _list_properties(method: Method, run: Scores) -> dict[str, Any]:
             )
             for metric in run.mean
         },
-        "references": Path(root) if (root := get_reference_root(run)) else None,
-        "inputs": Path(root) if (root := protocol.get("dataset", {}).get("dataroot_lq")) else None,
+        **{f"{role}, by checksum": checksum for role, checksum in protocol.get("checksums", {}).items()},
+        **({} if has_checksums else protocol["roots"]),
         "the digest of the test set's options and files": method.dataset_digest,
     }
 
 
 def _are_equivalent(first: Any, second: Any) -> bool:
     """Two data roots are equivalent if one is a copy of the other."""
-    if not isinstance(first, Path) or first == second:
+    if not isinstance(first, Path) or not isinstance(second, Path):
         return first == second
-    return first.resolve() == second.resolve() or (
-        first.exists() and second.exists() and compute_content_digest(first) == compute_content_digest(second)
-    )
+    return first.samefile(second) or compute_content_digest(first) == compute_content_digest(second)
 
 
 def _iterate_mismatches(methods: Sequence[Method]) -> Iterator[str]:
     first_values: dict[str, tuple[str, Any]] = {}
+    has_checksums = all("checksums" in run.protocol for method in methods for run in method.runs)
     for method in methods:
         for run in method.runs:
-            for key, value in _list_properties(method, run).items():
+            for key, value in _list_properties(method, run, has_checksums).items():
                 if value is None:
                     continue
                 first_name, expected = first_values.setdefault(key, (method.name, value))
@@ -80,6 +75,23 @@ def _iterate_mismatches(methods: Sequence[Method]) -> Iterator[str]:
                     else:
                         details = f"{expected} and {value}"
                     yield f"{subject} differ in {key} ({details})"
+
+
+def describe_option_differences(method: Method, baseline: Method) -> list[str]:
+    """Return the notes on how a sweep's row differs from `baseline`. Only the type of a removed block is listed."""
+    if method.name == baseline.name or not method.options or not baseline.options:
+        return []
+    changes = []
+    for key in sorted({*method.options, *baseline.options}):
+        value, baseline_value = (side.options.get(key) for side in (method, baseline))
+        type_key = f"{key.rpartition(':')[0]}:type"
+        has_other_type = key != type_key and method.options.get(type_key) != baseline.options.get(type_key)
+        if value != baseline_value and not (has_other_type and value is None):
+            changes.append(f"{key} = {value}" + ("" if baseline_value is None else f" (not {baseline_value})"))
+    notes = [f"{method.name} differs from {baseline.name} in {'; '.join(changes) or 'no effective option'}."]
+    if method.runs and [run.images for run in method.runs] == [run.images for run in baseline.runs]:
+        notes.append(f"{method.name} has exactly the scores of {baseline.name}: its options had no effect.")
+    return notes
 
 
 def list_mismatches(methods: Sequence[Method]) -> list[str]:

@@ -11,7 +11,7 @@ from adllie.ablation import columns
 from adllie.ablation.bootstrap import CONFIDENCE, RESAMPLE_COUNT, Difference, estimate_difference
 from adllie.ablation.markup import format_latex, format_markdown
 from adllie.ablation.methods import Method
-from adllie.ablation.protocol import describe_protocol, list_mismatches
+from adllie.ablation.protocol import describe_option_differences, describe_protocol, list_mismatches
 from adllie_arch.errors import UserError, format_truncated_list
 from adllie_model.evaluation.score_files import format_csv_rows, to_text_cell
 from adllie_model.metrics.registry import METRIC_NAMES, get_metric_class
@@ -97,6 +97,7 @@ class Report:
         datasets = (run.protocol.get("dataset", {}) for method in self.methods for run in method.runs)
         if names := sorted({str(dataset["name"]) for dataset in datasets if "name" in dataset}):
             notes.append(f"Test set: {', '.join(names)}.")
+        notes += [note for method in self.methods for note in describe_option_differences(method, self.baseline)]
         notes += [*describe_protocol(self.methods), *self._describe_intervals()]
         if names := [metric for metric, better in self.directions.items() if better == "lower"]:
             notes.append(f"Lower is better for {', '.join(names)}.")

@@ -10,7 +10,6 @@ import torch
 
 from adllie.ablation.manifest import MANIFEST_NAME, MANIFEST_PATTERN, read_manifest
 from adllie.ablation.methods import Method, read_scores
-from adllie.ablation.protocol import get_reference_root
 from adllie_arch.errors import UserError
 from adllie_model.data.layouts import StorePair, find_split_stores
 from adllie_model.data.pairing import PairedImages, find_split, match_pairs, normalize_without_role
@@ -60,6 +59,8 @@ def _find_score_file(path: Path, dataset: str | None) -> Path | None:
     """Return None for a directory of images."""
     if path.is_file():
         return path
+    if (path / "robustness.json").is_file():
+        return path / "robustness.json"
     if (path / "training_states").is_dir():
         run_directory = path.resolve()
         results_directory = run_directory.parent.parent / "results" / run_directory.name
@@ -70,7 +71,12 @@ def _find_score_file(path: Path, dataset: str | None) -> Path | None:
     files = {file.stem.removeprefix("scores_"): file for file in sorted(path.glob("scores_*.json"))}
     if files:
         return _select_dataset(files, dataset, path)
-    for pattern in (MANIFEST_NAME, "scores_*.json", "training_states"):  # their saved images are not one method's
+    for pattern in (
+        MANIFEST_NAME,
+        "scores_*.json",
+        "training_states",
+        "robustness.json",
+    ):  # their saved images are not one method's
         if nested_path := next(path.glob(f"*/{pattern}"), None):
             raise UserError(f"{path} is a directory of runs: pass each one, such as {nested_path.parent}")
     return None
@@ -99,7 +105,9 @@ def _select_entries(store: DirectoryStore, keys: Collection[str], suffix: str = 
 def _pair_outputs(directory: Path, references: str | Path | None, suffix: str, run: Scores | None) -> PairedImages:
     """Use the split that `run` scored. If its images are a part of it, such as held-out scenes, ignore the others."""
     outputs = open_store(directory)
-    if not references:
+    if not references:  # so no pairing shows that these are a method's outputs
+        if checkpoint := next(directory.rglob("*.pth"), None):
+            raise UserError(f"{directory} contains the checkpoint {checkpoint}: pass a directory of outputs only")
         images = match_pairs(StorePair(outputs, outputs))
     else:
         dataset = run.protocol.get("dataset", {}) if run else {}
@@ -116,7 +124,10 @@ def _pair_outputs(directory: Path, references: str | Path | None, suffix: str, r
 
 def _score_directories(directories: Sequence[Path], runs: Sequence[Scores], options: SourceOptions) -> list[Scores]:
     """Score each directory with the references and metrics of `runs`, unless `options` has others."""
-    references = options.references or next(filter(None, map(get_reference_root, runs)), None)
+    roots = [run.protocol["roots"]["references"] for run in runs if "references" in run.protocol["roots"]]
+    references = options.references or next((root for root in roots if isinstance(root, Path)), None)
+    if roots and not references:
+        raise UserError(f"cannot find {roots[0]}, the references of the other runs: pass --references")
     first_run = runs[0] if runs else None
     image_sets = [_pair_outputs(directory, references, options.suffix, first_run) for directory in directories]
     metrics = _build_directory_metrics(runs, options, bool(references))
@@ -124,7 +135,7 @@ def _score_directories(directories: Sequence[Path], runs: Sequence[Scores], opti
     for images in image_sets:
         scorer = Scorer(metrics, options.match_mean)
         score_images(scorer, images, bool(references), choose_device(options.device, torch.float64))
-        scores.append(scorer.finish(references=references and str(references)))
+        scores.append(scorer.finish(roots={"references": references} if references else {}))
     return scores
 
 

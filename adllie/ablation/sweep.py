@@ -2,14 +2,14 @@
 
 import copy
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tqdm import tqdm
 
-from adllie.ablation.digests import compute_fingerprint, compute_short_digest
+from adllie.ablation.digests import compute_code_digest
+from adllie.ablation.effective_options import compute_effective_options
 from adllie.ablation.jobs import Job
 from adllie.ablation.option_blocks import Options, rescale_schedule
 from adllie.ablation.rows import Rows
@@ -66,6 +66,18 @@ def _check_top_level_keys(document: Options, assignments: Sequence[str]) -> None
             raise UserError(f"{key} is not a top-level key: write its path, such as train:optim_g:lr, or {remedy}")
 
 
+def _reject_ineffective_keys(rows: Rows, options: Mapping[str, Options]) -> None:
+    """Raise UserError for a key if all rows that differ only in that key have equal effective options."""
+    for key in sorted({assignment.partition("=")[0] for assignments in rows.values() for assignment in assignments}):
+        groups: dict[frozenset[str], list[str]] = {}
+        for name, assignments in rows.items():
+            groups.setdefault(frozenset(item for item in assignments if item.partition("=")[0] != key), []).append(name)
+        pairs = [(first, name) for first, *names in groups.values() for name in names if rows[name] != rows[first]]
+        if pairs and all(options[first] == options[name] for first, name in pairs):
+            cause = "{} has no effect, so the rows '{}' and '{}' are equivalent".format(key, *pairs[0])
+            raise UserError(f"{cause}: remove it, or change the option that overrides or disables it")
+
+
 @dataclass(frozen=True)
 class Sweep:
     option_path: Path
@@ -106,10 +118,10 @@ class Sweep:
         blocks = {"datasets": datasets, "path": {}, "val": {"save_img": False} | val}
         return {"model_type": "ADLLIEModel", "manual_seed": 0, **shared, **blocks}
 
-    def _plan_row(self, name: str, opt: Options, check_options: OptionCheck) -> dict[int, Job]:
-        checked_opt = check_options(opt)
+    def _plan_row(self, name: str, opt: Options, checked_opt: Options) -> dict[int, Job]:
         if self.total_iter:  # after the check, which guarantees the types of the keys that are scaled
             rescale_schedule(opt, self.total_iter)
+            rescale_schedule(checked_opt, self.total_iter)
         test_opt, tests = self._build_test_options(opt, checked_opt), {}
         for seed in self.seeds:
             stem = f"{_convert_to_stem(name)}_seed{seed}"
@@ -117,17 +129,20 @@ class Sweep:
             tests[seed] = Job.from_options(training.name, test_opt, self.output_directory, dependency=training)
         return tests
 
-    def plan_tests(self, rows: Rows, check_options: OptionCheck) -> dict[str, dict[int, Job]]:
-        """Validate every row, and return its test job for each seed. Nothing is written."""
+    def plan_tests(
+        self, rows: Rows, check_options: OptionCheck
+    ) -> tuple[dict[str, dict[int, Job]], dict[str, Options]]:
+        """Validate every row, and return its test job for each seed and its effective options. Nothing is written."""
         document, tests = read_training_options(self.option_path), {}
-        names_by_digest: dict[str, str] = {}
+        options = {}
         for name, assignments in tqdm(rows.items(), "Checking", unit="row", leave=False, disable=None):
             try:
                 opt = self._build_training_options(document, assignments)
-                tests[name] = self._plan_row(name, opt, check_options)
+                checked_opt = check_options(opt)
+                tests[name] = self._plan_row(name, opt, checked_opt)
             except UserError as error:
                 raise UserError(f"row '{name}': {str(error).replace('--force_yml', 'the sweep')}") from None
-            digest = compute_short_digest([compute_fingerprint(opt), opt["imports"]])
-            if (first_name := names_by_digest.setdefault(digest, name)) != name:
-                print(f"The rows '{first_name}' and '{name}' have equivalent options.", file=sys.stderr)
-        return tests
+            source_digests = [compute_code_digest(True)[:10], tests[name][self.seeds[0]].import_digest]
+            options[name] = compute_effective_options(checked_opt) | {"GPUs": self.gpu_count, "source": source_digests}
+        _reject_ineffective_keys(rows, options)
+        return tests, options

@@ -27,6 +27,7 @@ from adllie_model.metrics.protocol import apply_self_ensemble, convert_to_8bit_r
 
 class _Sample(NamedTuple):
     name: str
+    image: np.ndarray
     reference: np.ndarray
 
     def __str__(self) -> str:
@@ -96,12 +97,16 @@ def score_images(
         _use_single_thread() if is_pixelwise_only else contextlib.nullcontext(),
         prefetch_pairs(images, device) as loaded,
     ):
-        inputs = ((_Sample(pair.name, high), low) for pair, (low, high) in zip(images.pairs, loaded, strict=True))
+        inputs = ((_Sample(pair.name, low, high), low) for pair, (low, high) in zip(images.pairs, loaded, strict=True))
         if network:
             engine = Engine(network, device, batch_pixels=batch_pixels)
             results = enhance_for_scoring(engine, inputs, len(images.pairs), ensemble)
         else:
             results = ((sample, upload_8bit_image(low, device), None) for sample, low in inputs)
-        for (name, reference), result, noise_row in results:
+        for (name, image, reference), result, noise_row in results:
             scorer.add(name, result, upload_8bit_image(reference, device) if paired else None, noise_row)
+            if network:
+                scorer.record_checksum("inputs", image)
+            if paired:
+                scorer.record_checksum("references", reference)
             progress.update()

@@ -2,14 +2,17 @@
 
 import math
 import statistics
+import zlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from adllie_model.image_io.images import to_array, to_tensor
 from adllie_model.inference.noise_estimates import unpack_noise_row
 from adllie_model.metrics import protocol
 from adllie_model.metrics.metric import Metric, NotComputableError, SetMetric
@@ -36,6 +39,13 @@ class Scorer:
         self.rows: dict[str, dict[str, Any]] = {}
         self.noise_rows: dict[str, Tensor | list[float]] = {}
         self.reasons: dict[str, dict[str, str]] = {key: {} for key in metrics}
+        self.checksums: dict[str, list[int]] = {}
+
+    def record_checksum(self, role: str, image: np.ndarray | Tensor) -> None:
+        """Record a host image's 8-bit pixels under `role`, inputs or references: a path would not identify them."""
+        if isinstance(image, Tensor) or image.dtype != np.uint8:
+            image = to_array(image if isinstance(image, Tensor) else to_tensor(image))
+        self.checksums.setdefault(role, []).append(zlib.crc32(np.ascontiguousarray(image).data))
 
     @torch.no_grad()
     def add(self, name: str, image: Tensor, reference: Tensor | None = None, noise_row: Tensor | None = None) -> None:
@@ -78,10 +88,16 @@ class Scorer:
             "rounded_to_8_bits": rounded,
             "match_mean": self.has_matched_mean,
             "self_ensemble": self_ensemble,
+            "checksums": {role: self._combine_checksums(values) for role, values in self.checksums.items()},
         }
         not_computed = {key: reasons for key, reasons in self.reasons.items() if reasons}
         noise = {name: unpack_noise_row(row) for name, row in self.noise_rows.items()}
         return Scores(mean, images, not_computed, settings | sources, noise)
+
+    def _combine_checksums(self, checksums: list[int]) -> str:
+        """Sort by image name, as data set classes differ in their order."""
+        ordered = [checksum for _, checksum in sorted(zip(self.rows, checksums, strict=False))]
+        return f"{zlib.crc32(repr(ordered).encode()):08x}"
 
     def _aggregate_set_metric(self, key: str, metric: SetMetric) -> float:
         try:

@@ -148,6 +148,9 @@ class Validator:
         output, *references = (convert_to_8bit_range(image, self.options.use_image) for image in images)
         noise_row = compute_noise_row(network, result.estimates)
         accumulator.scorer.add(name, output, references[0] if references else None, noise_row)
+        for role, key in (("inputs", "lq"), ("references", "gt")):
+            if key in item:
+                accumulator.scorer.record_checksum(role, item[key][0])
         if len(accumulator.previews) < _PREVIEW_COUNT:
             accumulator.previews[name] = _build_preview([upload_tensor(item["lq"][0], device), *images])
 

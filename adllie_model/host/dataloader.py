@@ -5,7 +5,6 @@ continues at the next sample.
 """
 
 import functools
-import json
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from torch.utils.data import Sampler
 from adllie_arch.errors import UserError
 from adllie_model.data.dataset import PDSPairedDataset
 from adllie_model.plugin.builders import get_accumulation_steps
+from adllie_model.plugin.defaults import fill_defaults
 from adllie_model.training.safety.shutdown import ignore_signals_in_worker
 
 
@@ -42,10 +42,10 @@ class SequentialIndexSampler(Sampler[int]):
 
 
 def _record_run_configuration(opt: dict[str, Any], logger: Any) -> None:
-    """Log which BasicSR is in use, and save the options, since the runner's copy omits --force_yml."""
+    """Log which BasicSR is in use, and save the options: the runner's copy omits --force_yml and the defaults."""
     logger.info(f"BasicSR is {Path(basicsr.__file__).parent}. This run is in {opt['path']['experiments_root']}.")
     if opt["rank"] == 0:
-        text = yaml.safe_dump(json.loads(json.dumps(opt, default=str)), sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(fill_defaults(opt), sort_keys=False, allow_unicode=True)
         Path(opt["path"]["experiments_root"], "resolved_options.yml").write_text(text, encoding="utf-8")
 
 

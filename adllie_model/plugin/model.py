@@ -62,7 +62,7 @@ class ADLLIEModel(BaseModel):
 
     @classmethod
     def check(cls, opt: Mapping[str, Any]) -> None:
-        """Raise the errors that the constructor would, without using a device or the logger."""
+        """Raise the errors that the constructor would, without using a device or the logger. Sets `input_attack`."""
         build_validator(opt)
         network = builders.build_network(opt)
         check_rgb_channels(network.image_channels, "network_g")
@@ -77,7 +77,7 @@ class ADLLIEModel(BaseModel):
         if opt["is_train"]:
             weights.check_state_is_tensors(network)
             builders.build_batch_planner(opt)
-            builders.build_objective(opt, network)
+            opt["datasets"]["train"]["input_attack"] = builders.build_objective(opt, network).attack_probability
             config = builders.build_training_config(opt)
             freeze_by_name(network, config.freeze)
             config.optim_g.create_optimizer(get_trainable_parameters(network))

@@ -24,14 +24,14 @@ _UNSUPPORTED_REASONS = {
     "LBFGS": "it evaluates the loss several times in a step",
     "SparseAdam": "it takes only sparse gradients",
 }
-_RESERVED_KEYWORDS = {"params", "fused", "capturable", "foreach", "differentiable"}  # set by `build_optimizer`
+RESERVED_KEYWORDS = {"params", "fused", "capturable", "foreach", "differentiable"}  # set by `build_optimizer`
 
 
 def _validate_keywords(optimizer_class: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Convert the values to PyTorch's annotated types. None removes a key, such as a recipe's `betas`."""
     keywords = {key: value for key, value in keywords.items() if value is not None}
     parameters = inspect.signature(optimizer_class).parameters
-    reject_unknown_keys(keywords, parameters.keys() - _RESERVED_KEYWORDS, _KEY_PATH)
+    reject_unknown_keys(keywords, parameters.keys() - RESERVED_KEYWORDS, _KEY_PATH)
     annotations = {
         key: Any if entry.annotation is entry.empty else entry.annotation for key, entry in parameters.items()
     }

@@ -154,6 +154,24 @@ def test_directory_is_scored_against_the_split_of_the_runs(run_report, tmp_path,
     assert float(parse_csv_rows(text)["exact"]["psnr"]) == math.inf and "differ in images" not in text
 
 
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_references_do_not_depend_on_the_current_directory(run_report, tmp_path, monkeypatch, has_checksums):
+    for project, names in (("first", "ab"), ("copy", "ab"), ("other", "ba")):
+        monkeypatch.chdir(write_pairs(tmp_path / project, [f"{name}.png" for name in names]))
+        main(["evaluate", "low", "high", "--metrics", "psnr", "-o", "scores.json"])
+        if not has_checksums:
+            Path("scores.json").write_text(Path("scores.json").read_text().replace('"checksums"', '"unused"'))
+    rows = parse_csv_rows(
+        run_report("../first/scores.json", "../copy/scores.json", "x=../first/low", "--format", "csv")
+    )
+    assert float(rows["x"]["psnr_difference_high"]) == 0
+    with pytest.raises(SystemExit, match="differ in references"):
+        run_report("../first/scores.json", "scores.json")
+    shutil.rmtree("../first/high")
+    with pytest.raises(SystemExit, match=r"differ in references|pass --references"):
+        run_report("../first/scores.json", "../first/low")
+
+
 def test_output_file_is_not_replaced_without_overwrite(run_report):
     text = run_report(write_score_file("a.json"), "-o", "table.tex")
     with pytest.raises(SystemExit, match="--overwrite"):
@@ -172,6 +190,9 @@ def test_output_file_is_not_replaced_without_overwrite(run_report):
         ("a.json --metrics psrn", "did you mean 'psnr'"),
         ("list.json", "not a scores file"),
         ("run", "--dataset"),
+        ("attacks", "from adllie robustness"),
+        ("attacks/robustness.json", "from adllie robustness"),
+        ("tuned", "contains the checkpoint"),
         (".", "directory of runs"),
         ("a.json -o table.txt", "--format"),
     ],
@@ -179,7 +200,9 @@ def test_output_file_is_not_replaced_without_overwrite(run_report):
 def test_invalid_arguments_exit_with_the_cause(run_report, command_line, message):
     for path in ("a.json", "run/scores_first.json", "run/scores_second.json"):
         write_score_file(path)
-    Path("list.json").write_text("[]")
+    for path, text in {"list.json": "[]", "attacks/robustness.json": '{"checkpoints": {}}', "tuned/a.pth": ""}.items():
+        Path(path).parent.mkdir(exist_ok=True)
+        Path(path).write_text(text)
     with pytest.raises(SystemExit, match=message):
         run_report(*command_line.split())
 

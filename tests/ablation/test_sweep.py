@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from filelock import FileLock
 
@@ -20,7 +21,7 @@ from adllie_arch import registry, user_modules
 from adllie_arch.user_modules import read_imported_sources
 from adllie_model.host.command_line import apply_overrides
 from tests.ablation.test_report import parse_markdown_rows
-from tests.conftest import ROOT
+from tests.conftest import ROOT, load_checkpoint
 
 NETWORK_SOURCE = """
 from torch import nn
@@ -31,6 +32,7 @@ class SweepNet(nn.Conv2d):
     def __init__(self, size=1):
         super().__init__(3, 3, size, padding="same")
 """
+PHASES = "datasets:train:iters=[2,2] datasets:train:gt_sizes=[8,16] datasets:train:mini_batch_sizes=[2,1]"
 
 
 @pytest.fixture
@@ -78,6 +80,34 @@ def test_sweep_reports_each_row_and_reuses_finished_runs(run_sweep, capsys):
     assert not run_sweep.jobs
     main(["report", str(Path("sweeps/net").rename("moved"))])
     assert capsys.readouterr().out + "\n" == text
+
+
+def test_report_lists_the_defaults_in_which_rows_differ(run_sweep, run_pipeline):
+    Path("rows.yml").write_text(
+        "plain: {network_g: {type: FourLLIE, nf: 4}}\nplus: {network_g: {type: FourLLIEPlus, nf: 4}}\n"
+    )
+    text = run_sweep("--rows rows.yml --iters 1")
+    assert "plus differs from plain in datasets:train:input_attack = 0.5 (not 0.0); network_g:" in text
+    assert "network_g:type = FourLLIEPlus (not FourLLIE)." in text and "no effect" not in text
+    checkpoint = run_sweep.jobs[2].output_path
+    resolved = yaml.safe_load((checkpoint.parents[1] / "resolved_options.yml").read_text())
+    assert resolved["datasets"]["train"]["input_attack"] == 0.5 and resolved["train"]["optim_g"]["eps"] == 1e-8
+    run_pipeline(resolved | {"name": "run", "path": {}})
+    torch.testing.assert_close(load_checkpoint()["params"], torch.load(checkpoint)["params"], rtol=0, atol=0)
+
+
+def test_report_names_a_row_whose_options_changed_no_score(run_sweep):
+    assert "grad_clip=1e9 has exactly the scores of grad_clip=1e8" in run_sweep("--grid train:grad_clip=1e8,1e9")
+
+
+def test_fingerprint_follows_the_file_behind_a_hub_name(tmp_path, monkeypatch):
+    fingerprints = []
+    for revision in ("first", "second"):
+        (file := tmp_path / revision).write_text(revision)
+        monkeypatch.setattr("adllie_arch.weights._download_hub_file", lambda name, file=file: file)
+        fingerprints.append(digests.compute_fingerprint(block := {"pretrain_network_g": "hf:owner/repo/net.pth"}))
+        assert block == {"pretrain_network_g": str(file)}
+    assert fingerprints[0] != fingerprints[1]
 
 
 def test_other_metrics_repeat_only_the_test_and_keep_the_earlier_manifest(run_sweep):
@@ -166,6 +196,12 @@ def test_row_names_stay_inside_the_output_directory(run_sweep):
         ("--grid trian:total_iter=1,2", "did you mean 'train'"),
         ("--grid network_g:size=1,-1", "row 'size=-1': .*negative"),
         ("--grid lr=1,2", "lr is not a top-level key"),
+        (f"--grid datasets:train:batch_size_per_gpu=2,8 --set {PHASES}", "batch_size_per_gpu has no effect"),
+        ("--grid train:mixing_augs:mixup_beta=1,2 network_g:size=1,3", "mixup_beta has no effect"),
+        ("--grid datasets:train:pds:physical=true,false", "physical has no effect"),
+        ("--grid datasets:train:input_attack=~,0", "input_attack has no effect"),
+        ("--grid train:scheduler:gamma=0.1,0.2 --set train:total_iter=2", "gamma has no effect"),
+        ("--grid train:total_iter=4,8 --iters 4 --set train:scheduler=~", "total_iter has no effect"),
         ("--grid manual_seed=1,2", "use --seeds"),
         ("--grid train:grad_clip=1,,2", "empty or repeated"),
         ("--grid train:grad_clip=1 train:grad_clip=2", "twice"),

@@ -123,6 +123,7 @@ def test_weights_scores_equal_test_runner_and_saved_results(evaluate, run_pipeli
     enhanced = evaluate(
         opt["datasets"]["val"]["dataroot_lq"], *common, "--weights", "weights.pth", *["--self-ensemble"] * ensemble
     )
+    assert enhanced["protocol"]["checksums"] == tested["protocol"]["checksums"] != {}
     assert enhanced["protocol"]["self_ensemble"] == tested["protocol"]["self_ensemble"] == ensemble
     assert enhanced["mean"] == pytest.approx(tested["mean"], abs=1e-3)
     assert evaluate("results/run/visualization/toy", *common)["images"] == tested["images"]

@@ -71,11 +71,11 @@ def run(
     metric_blocks = {name: get_metric_options(name) for name in build_metrics(metrics or [], {})}
     seeds = range(1, seed_count + 1)
     sweep = Sweep(option_path, output_directory, seeds, settings, list_imported_modules(), iters, gpus, metric_blocks)
-    tests = sweep.plan_tests(rows, _check_options)
+    tests, options = sweep.plan_tests(rows, _check_options)
     if dry_run:
         _print_plan(tests)
         return
-    manifest_path = write_manifest(output_directory, rows, tests)
+    manifest_path = write_manifest(output_directory, rows, tests, options)
     jobs = order_by_seed(row.values() for row in tests.values())
     finished_count = sum(job.output_path.exists() for job in jobs)
     print(f"{finished_count} of {len(jobs)} runs have finished, in {output_directory}", file=sys.stderr)

@@ -36,6 +36,7 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["adllie*"]),
     package_data={
+        "adllie.ui": ["static/*"],
         "adllie_arch.weights": ["*.pth"],
         "adllie.cli.commands": ["*.yml"],
         "adllie_model.metrics": ["*.txt"],
@@ -59,7 +60,7 @@ setup(
         "spandrel": ["spandrel>=0.4.2,<0.5"],  # a private attribute of its descriptors is used
         "video": ["av>=19.2"],  # needs Python 3.11
         "raw": ["rawpy>=0.27"],
-        "ui": ["gradio>=6.34,<7"],
+        "ui": ["starlette>=0.49.1", "uvicorn"],
         "export": ["onnx", "onnxruntime", "onnxscript"],
     },
     entry_points={"console_scripts": ["adllie = adllie.cli:main"]},

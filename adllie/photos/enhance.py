@@ -143,7 +143,9 @@ class RestoredPhoto:
         # An untiled result stays float32, as in `enhance`, so that both round only once.
         edits = _run_engine(engine, photos, None, lambda _: np.dtype(np.float32), self._input_gains, progress_callback)
         self._edits = [(photo, before, after.copy()) for photo, before, after in edits]  # releases pinned memory
-        self._device, self._needs_tone_mapping = engine.device, engine.network.needs_tone_mapping
+        # `render` may run while another thread runs the network, and MPS operators in two threads abort the process.
+        self._device = torch.device("cpu") if engine.device.type == "mps" else engine.device
+        self._needs_tone_mapping = engine.network.needs_tone_mapping
 
     def map_edits(self, function: Callable[[DecodedImage, np.ndarray, np.ndarray], _Edit]) -> "RestoredPhoto":
         """Return a copy with each (photo, its sRGB pixels, network output) replaced by its result under `function`."""

@@ -18,7 +18,7 @@ from adllie_model.image_io.formats.camera_raw import RAW_SUFFIXES, is_raw_path
 # Image formats that are reported when skipped. Other files are ignored silently.
 _UNSUPPORTED_SUFFIXES = {*RAW_SUFFIXES, ".exr", ".gif", ".jp2", ".jxl", ".psd"}
 _REMUX_SUFFIXES = {".flv", ".mpeg", ".mpg", ".mxf", ".ogv", ".vob", ".wmv"}  # the video reader names the remedy
-_VIDEO_SUFFIXES = {".3gp", ".avi", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mts", ".ts", ".webm", *_REMUX_SUFFIXES}
+VIDEO_SUFFIXES = {".3gp", ".avi", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mts", ".ts", ".webm", *_REMUX_SUFFIXES}
 
 
 class InputPhoto(NamedTuple):
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
 
 
 def is_video_path(path: Path) -> bool:
-    return path.suffix.lower() in _VIDEO_SUFFIXES
+    return path.suffix.lower() in VIDEO_SUFFIXES
 
 
 def _is_video_file(path: Path) -> bool:
@@ -112,7 +112,7 @@ def _list_output_paths(photo: InputPhoto, output_directory: Path, compare: bool)
 
 def check_output_paths(photos: list[InputPhoto], output_directory: Path, compare: bool = False) -> None:
     """Raise UserError if an output would replace an input or another output."""
-    has_file_suffix = output_directory.suffix.lower() in {*SUFFIXES, *_VIDEO_SUFFIXES}
+    has_file_suffix = output_directory.suffix.lower() in {*SUFFIXES, *VIDEO_SUFFIXES}
     if not output_directory.is_dir() and (output_directory.exists() or has_file_suffix):
         raise UserError(f"-o must be a directory, in which each photo keeps its name, got {output_directory}")
     source_ids = {_get_file_id(photo.path) for photo in photos} - {None}

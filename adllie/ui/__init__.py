@@ -1,1 +1,1 @@
-"""The local web page of `adllie ui`. Only `page` and `server` import Gradio."""
+"""The local web page of `adllie ui`. `static/` is the page, and only `server` imports the `ui` extra."""

@@ -6,8 +6,11 @@ import os
 import queue
 import secrets
 import shutil
+import tempfile
 import threading
+import time
 import traceback
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from pathlib import Path
 
@@ -18,7 +21,6 @@ from adllie.photos.image_types import decode_input
 from adllie.photos.input_gain import sample_photo
 from adllie.photos.transparency import to_visible_srgb
 from adllie.ui.previews import reduce_array
-from adllie.ui.storage import Storage
 from adllie_arch.errors import UserError, summarize_error
 from adllie_model.image_io.decoded_image import DecodedImage
 from adllie_model.image_io.formats.camera_raw import RAW_FORMAT
@@ -26,6 +28,8 @@ from adllie_model.image_io.photo import Photo
 from adllie_model.inference.engine import Engine
 
 MAX_PHOTO_COUNT = 50  # each holds up to three file descriptors, and macOS allows a process 256 by default
+MAX_STORAGE_BYTES = 10 * 10**9
+OWNER_TIMEOUT_SECONDS = 3  # an open page lists its entries continuously
 MIN_DRAFT_PIXELS, DRAFT_SIDE = 4_000_000, 900
 
 
@@ -36,6 +40,7 @@ class Entry:
     identifier: str
     owner: str  # the token of the browser that uploaded it
     source: Path
+    size: tuple[int, ...] = ()  # upright height and width
     progress: float | None = None  # None while it is queued
     draft: RestoredPhoto | None = None  # of a reduced copy, for the preview while a large photo is pending
     restored: RestoredPhoto | None = None
@@ -43,10 +48,6 @@ class Entry:
     is_raw: bool = False
     warning: str | None = None
     error: str | None = None
-
-    @property
-    def is_pending(self) -> bool:
-        return self.restored is None and self.error is None
 
     @property
     def preview_source(self) -> RestoredPhoto | None:
@@ -60,12 +61,13 @@ class Entry:
 
 
 class Library:
-    """All methods are thread-safe. An owner can access only its own entries."""
+    """Stores each entry's files under `directory`. All methods are thread-safe."""
 
-    def __init__(self, engine: Engine, storage: Storage) -> None:
-        self.engine, self.storage = engine, storage
+    def __init__(self, engine: Engine, directory: Path) -> None:
+        self.engine, self.directory = engine, directory
         self._entries: dict[str, Entry] = {}
-        self._lock = threading.Lock()
+        self._access_times: dict[str, float] = {}  # by owner
+        self._lock = threading.RLock()
         self._queue: queue.SimpleQueue[Entry | None] = queue.SimpleQueue()
         threading.Thread(target=self._process_queue, name="adllie-ui-network", daemon=True).start()
 
@@ -76,39 +78,57 @@ class Library:
         self._queue.put(None)
 
     def list_entries(self, owner: str) -> list[Entry]:
+        """Return the entries of `owner`, and protect them from eviction for OWNER_TIMEOUT_SECONDS."""
         with self._lock:
+            self._access_times[owner] = time.monotonic()
             return [entry for entry in self._entries.values() if entry.owner == owner]
 
-    def find_entry(self, owner: str, identifier: str | None) -> Entry | None:
-        return next((entry for entry in self.list_entries(owner) if entry.identifier == identifier), None)
-
-    def add_uploads(self, owner: str, paths: list[Path]) -> list[Entry]:
-        """Move `paths` into the library and queue them. If they exceed MAX_PHOTO_COUNT, delete them all instead."""
-        paths = [path for path in dict.fromkeys(paths) if path.is_file()]  # a quick second drop repeats moved files
-        entries = []
+    @contextlib.contextmanager
+    def add_entry(self, owner: str, name: str, byte_count: int) -> Iterator[Entry]:
+        """Provide an entry, to whose `source` the caller writes `byte_count` bytes, and then queue it."""
+        if Path(name).name != name or name in ("", "..") or "\0" in name:
+            raise UserError(f"{name!r} is not a file name: rename the file")
+        self._ensure_capacity(owner, byte_count, is_new_photo=True)
+        identifier = secrets.token_hex(8)
+        entry = Entry(identifier, owner, self.directory / identifier / "source" / name)
+        for directory in entry.source.parents[1], entry.source.parent:  # never recreates a closed `self.directory`
+            directory.mkdir()
+        try:
+            yield entry
+        except BaseException:
+            self.remove_entry(entry)
+            raise
         with self._lock:
-            if len(self._entries) + len(paths) > MAX_PHOTO_COUNT:
-                for path in paths:
-                    path.unlink(missing_ok=True)
-                raise UserError(
-                    f"the limit is {MAX_PHOTO_COUNT} photos, and these make {len(self._entries) + len(paths)}: "
-                    "remove some, or use `adllie enhance` on their directory"
-                )
-            for path in paths:
-                identifier = secrets.token_hex(8)
-                (directory := self.storage.photo_directory / identifier / "source").mkdir(parents=True)
-                entries.append(entry := Entry(identifier, owner, path.rename(directory / path.name)))
-                self._entries[identifier] = entry
-                self._queue.put(entry)
-        return entries
+            self._entries[identifier] = entry
+        self._queue.put(entry)
 
     def remove_entry(self, entry: Entry) -> None:
         with self._lock:
             self._entries.pop(entry.identifier, None)
-        self._delete_files(entry)
+            self._delete_files(entry)
 
     def _delete_files(self, entry: Entry) -> None:
-        shutil.rmtree(self.storage.photo_directory / entry.identifier, ignore_errors=True)
+        with self._lock:
+            shutil.rmtree(self.directory / entry.identifier, ignore_errors=True)
+
+    def _ensure_capacity(self, owner: str, byte_count: int, is_new_photo: bool = False) -> None:
+        """Evict the oldest entries of closed pages while a limit is exceeded. Raise UserError if none is left."""
+        with self._lock:
+            while True:
+                if is_new_photo and len(self._entries) >= MAX_PHOTO_COUNT:
+                    cause = f"the limit is {MAX_PHOTO_COUNT} photos"
+                elif byte_count + self._count_bytes() > MAX_STORAGE_BYTES:
+                    cause = f"temporary files would exceed {MAX_STORAGE_BYTES / 1e9:g} GB"
+                else:
+                    return
+                deadline = time.monotonic() - OWNER_TIMEOUT_SECONDS
+                active_owners = {owner, *(key for key, value in self._access_times.items() if value > deadline)}
+                if not (evictable := [entry for entry in self._entries.values() if entry.owner not in active_owners]):
+                    raise UserError(f"{cause}: remove some photos, or use `adllie enhance` on their directory")
+                self.remove_entry(evictable[0])
+
+    def _count_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.directory.rglob("*") if path.is_file())
 
     def _process_queue(self) -> None:
         while entry := self._queue.get():
@@ -137,7 +157,9 @@ class Library:
             entry.progress = min((entry.progress or 0) + fraction, 1)
 
         def move_array(array: np.ndarray, name: str) -> np.ndarray:
-            return self.storage.move_to_disk(array, self.storage.photo_directory / entry.identifier / f"{name}.npy")
+            self._ensure_capacity(entry.owner, array.nbytes)
+            np.save(path := self.directory / entry.identifier / f"{name}.npy", np.ascontiguousarray(array))
+            return np.asarray(np.load(path, mmap_mode="r"))
 
         def move_edit(
             photo: DecodedImage, before: np.ndarray, after: np.ndarray
@@ -150,9 +172,22 @@ class Library:
         update_progress(0)
         decoded = decode_input(entry.source)
         (photo,) = decoded.photos
-        entry.is_raw = photo.format == RAW_FORMAT
+        entry.size, entry.is_raw = photo.pixels.shape[:2], photo.format == RAW_FORMAT
         if photo.omitted_image_count:
             entry.warning = f"{entry.source.name} has several images: only the primary one is used"
-        self.storage.check_capacity(photo.pixels.nbytes + 6 * photo.pixels[..., 0].size)  # before the slow step
+        self._ensure_capacity(entry.owner, photo.pixels.nbytes + 6 * photo.pixels[..., 0].size)  # before the slow step
         self._prepare_preview(entry, photo)
         entry.restored = RestoredPhoto(decoded, self.engine, update_progress).map_edits(move_edit)
+
+
+@contextlib.contextmanager
+def open_library(engine: Engine) -> Iterator[Library]:
+    """Provide a library in a temporary directory that only the current user can read, and remove it on exit."""
+    with tempfile.TemporaryDirectory(prefix="adllie-ui-", ignore_cleanup_errors=True) as parent:
+        (directory := Path(parent, "active")).mkdir()
+        try:
+            with contextlib.closing(Library(engine, directory)) as library:
+                yield library
+        finally:
+            with contextlib.suppress(OSError):  # after the rename, no running thread can add a file
+                directory.rename(directory.with_name("closed"))

@@ -1,46 +1,270 @@
-"""Serves the page with uvicorn. Gradio's `launch` is not used, as it may open other ports and public tunnels."""
+"""The HTTP server of the page: its static files, and an API in which the `X-Owner` header names the browser."""
 
+import asyncio
+import collections
 import contextlib
+import dataclasses
+import errno
 import logging
+import mimetypes
+import os
+import re
 import socket
+import stat
+import tempfile
 import threading
+import time
+import zipfile
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
-import gradio as gr
 import uvicorn
-from fastapi import FastAPI
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adllie.ui.library import Library
-from adllie.ui.page import CSS, JS, Page
-from adllie.ui.request_guard import RequestGuard
+from adllie.photos.output_plan import VIDEO_SUFFIXES, can_copy_source, get_output_name
+from adllie.ui.library import Entry, Library
+from adllie.ui.previews import FULL_SIDE, REDUCED_SIDE, Preview
+from adllie_arch.errors import UserError
+from adllie_arch.tone_mapping.controls import MAX_EXPOSURE, MAX_SHADOWS
+from adllie_model.image_io.formats import SUFFIXES, encode_photo
+from adllie_model.image_io.formats.camera_raw import RAW_SUFFIXES
 
-_FONTS = ["system-ui", "sans-serif"]  # some Gradio themes load their fonts from Google
+HOST, DEFAULT_PORT = "127.0.0.1", 7860
+MAX_UPLOAD_BYTES = 2 * 10**9
+_POLL_SECONDS, _POLL_STEP_COUNT = 1, 10
+_HOST_PATTERN = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?")  # any port, for SSH tunnels
+_RESPONSE_HEADERS = {
+    "Cache-Control": "no-store",  # keeps photos out of the browser's disk cache
+    "Content-Security-Policy": "default-src 'self'; img-src blob: data:; form-action 'none'; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
 
 
-def _build_app(library: Library) -> RequestGuard:
-    app = gr.mount_gradio_app(
-        FastAPI(openapi_url=None),
-        Page(library).blocks,
-        "/",
-        theme=gr.themes.Default(font=_FONTS, font_mono=["monospace"], spacing_size="sm"),
-        css=CSS,
-        js=JS,
-        footer_links=[],
-        run_history=False,
-        enable_monitoring=False,
-        ssr_mode=False,
-        mcp_server=False,
-    )
-    return RequestGuard(app, library.storage)
+@dataclasses.dataclass(frozen=True)
+class _Control:
+    """A keyword of `RestoredPhoto.render`. It is a slider if it has `limits`, and else a checkbox."""
+
+    name: str
+    label: str
+    default: float | bool
+    limits: tuple[float, float] | None = None
+    needs_tone_mapping: bool = True
+
+
+_CONTROLS = (
+    _Control("exposure", "Exposure (EV)", 0, (-MAX_EXPOSURE, MAX_EXPOSURE)),
+    _Control("shadows", "Shadows", 1, (0, MAX_SHADOWS)),
+    _Control("denoise", "Denoise", 1, (0, 1)),
+    _Control("strength", "Strength", 1, (0, 1), needs_tone_mapping=False),
+    _Control("lock_exposure", "Lock exposure to the first photo", False),
+    _Control("strip_metadata", "Strip metadata (EXIF, GPS)", False, needs_tone_mapping=False),
+)
+
+
+def _require_same_origin(app: ASGIApp) -> ASGIApp:
+    """Return `app` behind a check against DNS rebinding and requests from other sites' pages."""
+
+    async def check_request(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Request(scope).headers
+        host = headers.get("host", "")
+        is_allowed = _HOST_PATTERN.fullmatch(host) and headers.get("origin", f"http://{host}") == f"http://{host}"
+        refusal = PlainTextResponse("the Host and Origin headers must be this server's, on 127.0.0.1 or localhost", 403)
+        await (app if is_allowed else refusal)(scope, receive, send)
+
+    return check_request
+
+
+def _get_owner(request: Request) -> str:
+    """Another site's page cannot send this header, as the server grants no CORS preflight."""
+    if not (owner := request.headers.get("x-owner")):
+        raise HTTPException(403, "the request needs an X-Owner header")
+    return owner
+
+
+def _describe_entry(entry: Entry) -> dict[str, Any]:
+    draft = entry.draft  # first, as it is cleared after `restored` is set
+    return {
+        "id": entry.identifier,
+        "name": entry.source.name,
+        "outputName": get_output_name(entry.source.name),
+        "state": "failed" if entry.error else "done" if entry.restored else "draft" if draft else "pending",
+        "size": entry.size,
+        "progress": entry.progress,
+        "message": entry.error or entry.warning,
+    }
+
+
+def list_archive_names(names: list[str]) -> list[str]:
+    """Put each repeat of a name in a numbered directory, as uploads from different directories may share one."""
+    counts: collections.Counter[str] = collections.Counter()
+    archive_names = []
+    for name in names:
+        counts[key := name.casefold()] += 1
+        archive_names.append(name if counts[key] == 1 else f"{counts[key]}/{name}")
+    return archive_names
+
+
+def _encode_result(entry: Entry, controls: dict[str, Any]) -> bytes:
+    """Return the content that `adllie enhance` writes."""
+    if entry.restored is None:
+        raise UserError(entry.error or f"{entry.source.name} is not ready: wait until it has been processed")
+    output = entry.source.with_name(get_output_name(entry.source.name))
+    try:
+        if can_copy_source(entry.source, output, entry.is_raw, controls["strength"], controls["strip_metadata"]):
+            return entry.source.read_bytes()
+        return encode_photo(output, entry.restored.render(**controls))
+    except UserError as error:
+        raise UserError(entry.describe_error(error)) from None
+
+
+class _Api:
+    """Starlette runs the synchronous endpoints in threads. The locks bound memory to one preview and one download."""
+
+    def __init__(self, library: Library) -> None:
+        self._library, self._has_tone_mapping = library, library.engine.network.needs_tone_mapping
+        self._preview: Preview | None = None
+        self._preview_lock, self._download_lock = threading.Lock(), threading.Lock()
+
+    def _list_entries(self, request: Request) -> list[Entry]:
+        return self._library.list_entries(_get_owner(request))
+
+    def _describe_entries(self, request: Request) -> list[dict[str, Any]]:
+        return list(map(_describe_entry, self._list_entries(request)))
+
+    def _find_entry(self, request: Request) -> Entry:
+        for entry in self._list_entries(request):
+            if entry.identifier == request.path_params["identifier"]:
+                return entry
+        raise HTTPException(404, "this photo has been removed: add it again")
+
+    def _read_controls(self, request: Request) -> dict[str, Any]:
+        """As in `adllie enhance`, the reference of `lock_exposure` is the first readable photo."""
+        try:
+            values: dict[str, Any] = {
+                control.name: float(request.query_params.get(control.name, control.default)) for control in _CONTROLS
+            }
+        except ValueError as error:
+            raise UserError(f"every control must be a number: {error}") from None
+        references = (entry.exposure_reference for entry in self._list_entries(request) if entry.preview_source)
+        return values | {"lock_exposure": next(references, None) if values["lock_exposure"] else None}
+
+    async def get_state(self, request: Request) -> Response:
+        """With `wait`, this is a long poll. Browsers throttle the timers of a hidden tab, but not its requests."""
+        initial_photos = photos = self._describe_entries(request)
+        for _ in range(_POLL_STEP_COUNT if "wait" in request.query_params else 0):
+            await asyncio.sleep(_POLL_SECONDS / _POLL_STEP_COUNT)
+            if (photos := self._describe_entries(request)) != initial_photos:
+                break
+        controls = [vars(control) for control in _CONTROLS if self._has_tone_mapping or not control.needs_tone_mapping]
+        suffixes = [*SUFFIXES, *RAW_SUFFIXES, *VIDEO_SUFFIXES]
+        return JSONResponse({"photos": photos, "controls": controls, "suffixes": suffixes})
+
+    async def add_photo(self, request: Request) -> Response:
+        owner, name = _get_owner(request), request.query_params.get("name", "")
+        if "transfer-encoding" in request.headers:  # otherwise the server passes on no more than Content-Length
+            raise HTTPException(411, "the request needs a Content-Length header")
+        if Path(name).suffix.lower() in VIDEO_SUFFIXES:
+            raise UserError("this page takes only photos: for a video, run `adllie enhance VIDEO -o DIR`")
+        if (byte_count := int(request.headers.get("content-length", 0))) > MAX_UPLOAD_BYTES:
+            raise UserError(f"the limit is {MAX_UPLOAD_BYTES / 1e9:g} GB for one file: use `adllie enhance`")
+        with self._library.add_entry(owner, name, byte_count) as entry, entry.source.open("wb") as file:
+            async for chunk in request.stream():
+                file.write(chunk)
+        return JSONResponse({"id": entry.identifier, "photos": self._describe_entries(request)})
+
+    def remove_photo(self, request: Request) -> Response:
+        self._library.remove_entry(self._find_entry(request))
+        return JSONResponse({"photos": self._describe_entries(request)})
+
+    def render_preview(self, request: Request) -> Response:
+        if (source := self._find_entry(request).preview_source) is None:
+            raise HTTPException(404, "this photo has no preview")
+        max_side = FULL_SIDE if "full_size" in request.query_params else REDUCED_SIDE
+        with self._preview_lock:
+            if self._preview is None or (self._preview.source, self._preview.max_side) != (source, max_side):
+                self._preview = Preview(source, max_side, self._has_tone_mapping)
+            photo = self._preview.render(**self._read_controls(request))
+            subtype = "png" if photo.has_transparency else "jpeg"
+            return Response(encode_photo(Path(f"preview.{subtype}"), photo), media_type=f"image/{subtype}")
+
+    def render_result(self, request: Request) -> Response:
+        with self._download_lock:
+            content = _encode_result(self._find_entry(request), self._read_controls(request))
+        return Response(content, media_type="application/octet-stream")
+
+    def render_archive(self, request: Request) -> Response:
+        """The archive is complete before the response starts, so that an error cannot leave a truncated download."""
+        entries = [entry for entry in self._list_entries(request) if not entry.error]
+        names = list_archive_names([get_output_name(entry.source.name) for entry in entries])
+        controls = self._read_controls(request)
+
+        def iterate_chunks() -> Iterator[bytes]:
+            with tempfile.TemporaryFile(dir=self._library.directory) as file:
+                with self._download_lock, zipfile.ZipFile(file, "w") as archive:
+                    for entry, name in zip(entries, names, strict=True):
+                        member = zipfile.ZipInfo(name, time.localtime()[:6])
+                        member.external_attr = (stat.S_IFREG | 0o644) << 16  # by default, only the owner could read it
+                        archive.writestr(member, _encode_result(entry, controls))
+                file.seek(0)
+                yield b""
+                yield from iter(lambda: file.read(2**20), b"")
+
+        next(chunks := iterate_chunks())
+        return StreamingResponse(chunks, media_type="application/zip")
+
+
+def _report_error(request: Request, error: Exception) -> Response:
+    return PlainTextResponse(str(error), 400)
+
+
+def _build_app(library: Library) -> Starlette:
+    api = _Api(library)
+    mimetypes.add_type("text/javascript", ".js")  # the Windows registry may say text/plain, which browsers do not run
+    routes = [
+        Route("/state", api.get_state),
+        Route("/photos", api.add_photo, methods=["POST"]),
+        Route("/photos/{identifier}", api.remove_photo, methods=["DELETE"]),
+        Route("/photos/{identifier}/preview", api.render_preview),
+        Route("/photos/{identifier}/result", api.render_result),
+        Route("/archive", api.render_archive),
+        Mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True)),
+    ]
+    handlers = dict.fromkeys((UserError, OSError, ClientDisconnect), _report_error)
+    return Starlette(routes=routes, middleware=[Middleware(_require_same_origin)], exception_handlers=handlers)
+
+
+def open_listener(port: int | None) -> socket.socket:
+    """Listen on `port`. None is DEFAULT_PORT, or any free port if that is unavailable."""
+    try:
+        return socket.create_server((HOST, DEFAULT_PORT if port is None else port))
+    except OSError as error:
+        if port is None:
+            return open_listener(0)
+        cause = "it is in use" if error.errno == errno.EADDRINUSE else os.strerror(error.errno or 0)
+        raise UserError(f"cannot listen on port {port}: {cause}; pass another --port, or omit it") from None
 
 
 @contextlib.contextmanager
 def run_server(library: Library, listener: socket.socket) -> Iterator[threading.Thread]:
-    """Serve on `listener` in the yielded thread, so that the main thread keeps its signal handlers.
-
-    `isolate_environment` must have been called before Gradio was imported.
-    """
-    config = uvicorn.Config(_build_app(library), log_level="error", workers=1, ws="none", proxy_headers=False)
+    """Serve on `listener` in the yielded thread, so that the main thread keeps its signal handlers."""
+    config = uvicorn.Config(
+        _build_app(library),
+        headers=list(_RESPONSE_HEADERS.items()),
+        lifespan="off",
+        log_level="error",
+        proxy_headers=False,
+        workers=1,
+        ws="none",
+    )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="adllie-ui-server", daemon=True)
     thread.start()
@@ -48,5 +272,5 @@ def run_server(library: Library, listener: socket.socket) -> Iterator[threading.
         yield thread
     finally:
         logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)  # it would log each cancelled task
-        server.should_exit = server.force_exit = True  # an open page never closes its event stream
+        server.should_exit = server.force_exit = True  # an open page always has a request in progress
         thread.join(timeout=2)

@@ -1,4 +1,4 @@
-"""The library and the renderer, without Gradio."""
+"""Uploads, previews and downloads, through the server's API."""
 
 import io
 import threading
@@ -7,21 +7,21 @@ import zipfile
 import imagecodecs
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import torch
 from PIL import Image
 
-from adllie.ui import library as library_module
-from adllie.ui.rendering import Controls, Renderer, list_archive_names
-from adllie_arch.errors import UserError
 from adllie_model.image_io.photo import Photo
 from tests.image_io.dng import write_dng
 from tests.photos.conftest import make_dark_image, read_files, run_cli
-from tests.ui.conftest import OWNER, restore_files, upload_files, wait_until, write_noisy_photo
+from tests.ui.conftest import Client, wait_until, write_noisy_photo
 
 
-def read_pixels(path):
-    return np.asarray(Image.open(path), float)
+def open_image(client, route, **controls):
+    return Image.open(io.BytesIO(client.get_content(route, **controls)))
+
+
+def read_pixels(client, route, **controls):
+    return np.asarray(open_image(client, route, **controls), float)
 
 
 def write_inputs(directory):
@@ -44,102 +44,132 @@ def write_inputs(directory):
     ("library", "controls"),
     [
         ("default", {}),
-        ("default", {"exposure": 0.7, "shadows": 1.5, "denoise": 0.6, "strength": 0.8, "strip_metadata": True}),
+        ("default", {"exposure": 0.7, "shadows": 1.5, "denoise": 0.6, "strength": 0.8, "strip_metadata": 1}),
         ("default", {"strength": 0}),
         ("lol", {"strength": 0.5}),
     ],
     indirect=["library"],
 )
-def test_downloads_equal_the_files_of_enhance(library, controls, tmp_path, request):
+def test_downloads_equal_the_files_of_enhance(library, client, controls, tmp_path, request):
     paths = write_inputs(tmp_path / "inputs")
-    flags = [f"--{key.replace('_', '-')}" + f"={value}" * (value is not True) for key, value in controls.items()]
+    flags = ["--strip-metadata" if key == "strip_metadata" else f"--{key}={value}" for key, value in controls.items()]
     run_cli("enhance", *paths, "-o", tmp_path / "out", "--weights", request.node.callspec.params["library"], *flags)
-    expected, renderer = read_files(tmp_path / "out"), Renderer(library.storage)
-    entries = restore_files(library, *paths)
-    with zipfile.ZipFile(renderer.write_archive(entries, Controls(**controls))) as archive:
+    expected, routes = read_files(tmp_path / "out"), client.restore_files(*paths)
+    with zipfile.ZipFile(io.BytesIO(client.get_content("archive", **controls))) as archive:
         assert {name: archive.read(name) for name in archive.namelist()} == expected
-    path = renderer.write_result(entries[-1], Controls(**controls))
-    assert path.read_bytes() == expected[path.name]
+    assert client.get_content(f"{routes[-1]}/result", **controls) == expected[paths[-1].name]
 
 
-def test_locked_exposure_equals_that_of_enhance(library, tmp_path):
+def test_locked_exposure_equals_that_of_enhance(client, tmp_path):
     paths = write_noisy_photo(tmp_path / "a.png"), write_noisy_photo(tmp_path / "b.png", gain=3)
     run_cli("enhance", *paths, "-o", tmp_path / "out", "--lock-exposure")
-    (first, second), renderer = restore_files(library, *paths), Renderer(library.storage)
-    locked = renderer.write_result(second, Controls(lock_exposure=first.exposure_reference)).read_bytes()
-    assert locked == (tmp_path / "out/b.png").read_bytes() != renderer.write_result(second, Controls()).read_bytes()
+    route = f"{client.restore_files(*paths)[1]}/result"
+    assert client.get_content(route, lock_exposure=1) == (tmp_path / "out/b.png").read_bytes()
+    assert client.get_content(route, lock_exposure=1) != client.get_content(route)
 
 
-def test_reduced_preview_matches_the_download_and_never_runs_the_network(library, tmp_path):
-    (entry,) = restore_files(library, write_noisy_photo(tmp_path / "a.png", 120, 180))
-    library.engine, renderer = None, Renderer(library.storage)
-    for controls in Controls(), Controls(exposure=-1.5, shadows=0.2), Controls(strength=0.4, denoise=0):
-        before, after = renderer.write_preview(entry.restored, controls, max_side=90)
-        expected = np.asarray(Image.open(renderer.write_result(entry, controls)).reduce(2))
-        assert np.abs(read_pixels(after) - expected).mean() < 2
-        assert np.abs(read_pixels(before) - np.asarray(Image.open(tmp_path / "a.png").reduce(2))).mean() < 2
+def test_reduced_preview_matches_the_download_and_never_runs_the_network(library, client, tmp_path, monkeypatch):
+    monkeypatch.setattr("adllie.ui.server.REDUCED_SIDE", 90)
+    (route,) = client.restore_files(write_noisy_photo(tmp_path / "a.png", 120, 180))
+    library.engine.network.register_forward_pre_hook(lambda *_: pytest.fail("the network ran again"))
+    for controls in {}, {"exposure": -1.5, "shadows": 0.2}, {"strength": 0.4, "denoise": 0}, {"strength": 0}:
+        expected = np.asarray(open_image(client, f"{route}/result", **controls).reduce(2))
+        assert np.abs(read_pixels(client, f"{route}/preview", **controls) - expected).mean() < 2
 
 
-def test_preview_has_the_exposure_of_the_download_although_reduction_dims_highlights(library, tmp_path):
+def test_preview_has_the_exposure_of_the_download_although_reduction_dims_highlights(client, tmp_path, monkeypatch):
+    monkeypatch.setattr("adllie.ui.server.REDUCED_SIDE", 32)
     pixels = make_dark_image(128, 128) // 2
     pixels[::8, :64] = 160
     Photo(pixels).save(tmp_path / "a.png")
-    (entry,), renderer = restore_files(library, tmp_path / "a.png"), Renderer(library.storage)
-    _, after = renderer.write_preview(entry.restored, Controls(), max_side=32)
-    expected = read_pixels(renderer.write_result(entry, Controls()))[:, 96:].mean()
-    assert read_pixels(after)[:, 24:].mean() == pytest.approx(expected, abs=3)
+    (route,) = client.restore_files(tmp_path / "a.png")
+    expected = read_pixels(client, f"{route}/result")[:, 96:].mean()
+    assert read_pixels(client, f"{route}/preview")[:, 24:].mean() == pytest.approx(expected, abs=3)
 
 
-@pytest.mark.parametrize(("channels", "expected_shape"), [(3, (1, 20, 3)), (4, (1, 20, 4))])
-def test_preview_of_a_thin_photo_keeps_alpha_and_has_no_metadata(library, tmp_path, channels, expected_shape):
+@pytest.mark.parametrize("channels", [3, 4])
+def test_preview_of_a_thin_photo_keeps_alpha_and_has_no_metadata(client, tmp_path, monkeypatch, channels):
+    monkeypatch.setattr("adllie.ui.server.REDUCED_SIDE", 20)
     exif = Image.Exif()
     exif[0x0110] = "Camera"
-    (entry,) = restore_files(library, write_noisy_photo(tmp_path / "a.png", 1, 90, channels, exif=exif))
-    for path in Renderer(library.storage).write_preview(entry.restored, Controls(), max_side=20):
-        assert read_pixels(path).shape == expected_shape and not Image.open(path).getexif()
+    (route,) = client.restore_files(write_noisy_photo(tmp_path / "a.png", 1, 90, channels, exif=exif))
+    for strength in 0, 1:
+        image = open_image(client, f"{route}/preview", strength=strength)
+        assert np.asarray(image).shape == (1, 20, channels) and not image.getexif()
 
 
-def test_disk_usage_does_not_grow_with_previews_and_removal_frees_it(library, tmp_path):
-    (entry,) = restore_files(library, write_noisy_photo(tmp_path / "a.png"))
-    renderer, file_counts = Renderer(library.storage), []
-    for index in range(12):
-        renderer.write_preview(entry.restored, Controls(), max_side=20 + index)
-        renderer.write_result(entry, Controls())
-        file_counts.append(len(read_files(library.storage.root)))
-    assert file_counts[6] == file_counts[-1]
-    library.remove_entry(entry)
-    assert not read_files(library.storage.photo_directory) and not library.list_entries(OWNER)
+class MpsEngine:
+    """Reports the MPS device, and runs on the CPU."""
+
+    device = torch.device("mps")
+
+    def __init__(self, engine):
+        self._engine = engine
+
+    def __getattr__(self, name):
+        return getattr(self._engine, name)
 
 
-def test_invalid_file_fails_alone_and_its_error_omits_the_temporary_directory(library, tmp_path):
-    (tmp_path / "notes.jpg").write_text("text")
-    invalid, valid = restore_files(library, tmp_path / "notes.jpg", write_noisy_photo(tmp_path / "a.png"))
-    assert invalid.error.startswith("cannot read notes.jpg: it is not an image") and valid.restored
-    assert not invalid.source.exists()
-
-
-def test_photo_over_the_storage_limit_is_refused_before_the_network_runs(library, tmp_path):
-    library.engine, library.storage.max_bytes = None, 15_000
-    (entry,) = restore_files(library, write_noisy_photo(tmp_path / "a.png"))
-    assert entry.error.startswith("cannot enhance a.png: temporary files would exceed")
-
-
-def test_uploads_over_the_count_limit_are_refused_and_deleted(library, tmp_path, monkeypatch):
-    monkeypatch.setattr(library_module, "MAX_PHOTO_COUNT", 2)
+@pytest.mark.skipif(torch.backends.mps.is_available(), reason="relies on MPS operators raising an error")
+def test_only_the_networks_thread_uses_mps(library, client, tmp_path):
+    """MPS operators in two threads abort the process: pytorch/pytorch#197805."""
     path = write_noisy_photo(tmp_path / "a.png")
-    restore_files(library, path)
-    with pytest.raises(UserError, match="the limit is 2 photos, and these make 3"):
-        upload_files(library, path, path)
-    assert len(library.list_entries(OWNER)) == 1 and not read_files(library.storage.gradio_directory)
+    (cpu_route,) = client.restore_files(path)
+    library.engine = MpsEngine(library.engine)
+    (mps_route,) = client.restore_files(path)
+    for kind in "preview", "result":
+        assert client.get_content(f"{mps_route}/{kind}") == client.get_content(f"{cpu_route}/{kind}")
 
 
-def test_owner_cannot_find_the_entries_of_another(library, tmp_path):
-    (entry,) = restore_files(library, write_noisy_photo(tmp_path / "a.png"))
-    assert library.find_entry(OWNER, entry.identifier) is entry
-    assert library.find_entry("other", entry.identifier) is None and not library.list_entries("other")
+def test_previews_and_downloads_leave_no_files_and_removal_frees_the_rest(library, client, tmp_path):
+    (route,) = client.restore_files(write_noisy_photo(tmp_path / "a.png"))
+    expected = read_files(library.directory)
+    for request_route in f"{route}/preview", f"{route}/result", "archive":
+        client.get_content(request_route)
+    assert read_files(library.directory) == expected
+    client.get_content(route, method="DELETE")
+    assert not list(library.directory.iterdir()) and not client.list_photos()
 
 
-def test_removal_cancels_running_and_queued_entries(library, tmp_path):
+def test_invalid_file_fails_alone_and_its_error_omits_the_temporary_directory(library, client, tmp_path):
+    (tmp_path / "notes.jpg").write_text("text")
+    client.restore_files(tmp_path / "notes.jpg", write_noisy_photo(tmp_path / "a.png"))
+    invalid, valid = client.list_photos()
+    assert invalid["message"].startswith("cannot read notes.jpg: it is not an image") and valid["state"] == "done"
+    assert [path.name for path in library.directory.iterdir()] == [valid["id"]]
+
+
+def test_photo_over_the_storage_limit_is_refused_before_the_network_runs(library, client, tmp_path, monkeypatch):
+    monkeypatch.setattr("adllie.ui.library.MAX_STORAGE_BYTES", 15_000)
+    library.engine = None
+    client.restore_files(write_noisy_photo(tmp_path / "a.png"))
+    assert client.list_photos()[0]["message"].startswith("cannot enhance a.png: temporary files would exceed")
+
+
+@pytest.mark.parametrize(("limit_name", "limit"), [("MAX_PHOTO_COUNT", 2), ("MAX_STORAGE_BYTES", 90_000)])
+def test_only_a_closed_pages_photos_are_evicted_and_only_at_a_limit(client, tmp_path, monkeypatch, limit_name, limit):
+    monkeypatch.setattr(f"adllie.ui.library.{limit_name}", limit)
+    monkeypatch.setattr("adllie.ui.library.OWNER_TIMEOUT_SECONDS", 600)
+    path, other_client = write_noisy_photo(tmp_path / "a.png"), Client(client.port, "other")
+    _, newest_route = client.restore_files(path, path)
+    response = other_client.send_request("photos", "POST", bytes(20_000), name="b.png")
+    assert response.status == 400 and b"remove some photos" in response.content and len(client.list_photos()) == 2
+
+    monkeypatch.setattr("adllie.ui.library.OWNER_TIMEOUT_SECONDS", 0)
+    other_client.restore_files(path)
+    assert [photo["state"] for photo in other_client.list_photos()] == ["done"]
+    assert [f"photos/{photo['id']}" for photo in client.list_photos()] == [newest_route]
+
+
+def test_owner_cannot_access_the_photos_of_another(client, tmp_path):
+    (route,) = client.restore_files(write_noisy_photo(tmp_path / "a.png"))
+    other_client = Client(client.port, "other")
+    for request in (f"{route}/preview", "GET"), (f"{route}/result", "GET"), (route, "DELETE"):
+        assert other_client.send_request(*request).status == 404
+    assert not other_client.list_photos() and client.list_photos()
+
+
+def test_removal_cancels_running_and_queued_photos(library, client, tmp_path):
     resume, widths = threading.Event(), set()
 
     def block_network(module, inputs):
@@ -148,28 +178,22 @@ def test_removal_cancels_running_and_queued_entries(library, tmp_path):
 
     library.engine.network.register_forward_pre_hook(block_network)
     paths = [write_noisy_photo(tmp_path / f"{width}.png", width=width) for width in (41, 42, 43)]
-    running, queued, last = upload_files(library, *paths)
+    running, queued, last = map(client.upload_file, paths)
     wait_until(lambda: widths)
-    with pytest.raises(UserError, match=r"43\.png is not ready"):
-        Renderer(library.storage).write_result(last, Controls())
-    library.remove_entry(running)
-    library.remove_entry(queued)
+    assert b"43.png is not ready" in client.send_request(f"{last}/result").content
+    assert client.send_request("archive").status == 400
+    for route in running, queued:
+        client.get_content(route, method="DELETE")
     resume.set()
-    wait_until(lambda: last.restored)
-    assert widths & {41, 42, 43} == {41, 43} and running.restored is None
-    assert [path.name for path in library.storage.photo_directory.iterdir()] == [last.identifier]
+    client.restore_files()
+    assert widths & {41, 42, 43} == {41, 43}
+    assert [f"photos/{path.name}" for path in library.directory.iterdir()] == [last]
 
 
-@given(st.lists(st.sampled_from(["a.jpg", "A.JPG", "b.jpg", "b.jpg.tif"])))
-def test_archive_names_are_unique_and_keep_each_file_name(names):
-    archive_names = list_archive_names(names)
-    assert len({name.casefold() for name in archive_names}) == len(names)
-    assert [name.rpartition("/")[2] for name in archive_names] == names
-
-
-def test_archive_keeps_both_photos_of_one_name(library, tmp_path):
-    entries = [restore_files(library, write_noisy_photo(tmp_path / "a.png", width=width))[0] for width in (20, 30)]
-    with zipfile.ZipFile(Renderer(library.storage).write_archive(entries, Controls())) as archive:
+def test_archive_keeps_every_photo_of_one_name(client, tmp_path):
+    for name, width in ("a.png", 20), ("a.png", 30), ("A.PNG", 40):
+        client.restore_files(write_noisy_photo(tmp_path / name, width=width))
+    with zipfile.ZipFile(io.BytesIO(client.get_content("archive"))) as archive:
         widths = {name: Image.open(io.BytesIO(archive.read(name))).width for name in archive.namelist()}
         assert {member.external_attr >> 16 for member in archive.infolist()} == {0o100644}
-    assert widths == {"a.png": 20, "2/a.png": 30}
+    assert widths == {"a.png": 20, "2/a.png": 30, "3/A.PNG": 40}

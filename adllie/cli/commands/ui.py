@@ -1,6 +1,6 @@
 """`adllie ui`"""
 
-import contextlib
+import importlib.util
 import os
 import sys
 import threading
@@ -11,9 +11,7 @@ from typing import Any
 from adllie.cli.commands._network import open_command_network
 from adllie.console import exit_on_signals
 from adllie.photos import console
-from adllie.ui.environment import HOST, check_gradio_version, isolate_environment, open_listener
-from adllie.ui.library import Library
-from adllie.ui.storage import open_storage
+from adllie.ui.library import open_library
 from adllie_arch.errors import UserError
 from adllie_model.inference.engine import Engine
 
@@ -28,22 +26,21 @@ def run(
     device: str | None,
     memory: float | None,
 ) -> None:
-    check_gradio_version()
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+        raise UserError("the page requires a web server: run `pip install starlette uvicorn`")
+    from adllie.ui.server import HOST, open_listener, run_server
+
     with open_listener(port) as listener:
         engine = Engine(open_command_network(weights, settings), device, memory)
         url = f"http://{HOST}:{listener.getsockname()[1]}/"
         try:
-            with open_storage() as storage, contextlib.closing(Library(engine, storage)) as library:
-                isolate_environment(storage)
-                from adllie.ui.server import run_server
-
-                with run_server(library, listener) as server_thread:
-                    print(url, flush=True)
-                    console.print_notice("open this address in a browser; Ctrl-C stops the server")
-                    if open_browser:  # `webbrowser.open` may wait until the browser exits
-                        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
-                    while server_thread.is_alive():
-                        server_thread.join(timeout=0.5)  # on Windows, signals do not interrupt a join
+            with open_library(engine) as library, run_server(library, listener) as server_thread:
+                print(url, flush=True)
+                console.print_notice("open this address in a browser; Ctrl-C stops the server")
+                if open_browser:  # `webbrowser.open` may wait until the browser exits
+                    threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+                while server_thread.is_alive():
+                    server_thread.join(timeout=0.5)  # on Windows, signals do not interrupt a join
         except SystemExit as signal_exit:
             # A thread inside PyTorch cannot be interrupted, and would abort the interpreter's finalization.
             sys.stderr.flush()

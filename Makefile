@@ -7,11 +7,13 @@ READY := .venv/.ready
 install: $(READY)
 
 # BasicSR's setup.py asks for torch at build time, so an isolated build would install torch a second time.
-$(READY): setup.py requirements.txt requirements-dev.txt
+# pyiqa's requirements are gigabytes of packages that the tested metrics do not import.
+$(READY): Makefile setup.py requirements.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade pip setuptools wheel
 	$(BIN)/pip install -r requirements-dev.txt
 	PYTHONPATH=adllie_model/host/build_shim $(BIN)/pip install --no-deps --no-build-isolation basicsr==1.4.2
+	$(BIN)/pip install --no-deps pyiqa==0.1.16
 	$(BIN)/pip install --no-deps --no-build-isolation --editable .
 	touch $@
 

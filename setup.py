@@ -54,7 +54,8 @@ setup(
     ],
     extras_require={
         "lpips": ["lpips"],
-        "pyiqa": ["pyiqa"],
+        # pyiqa requires opencv-python-headless, so beside BasicSR's opencv-python it is installed with --no-deps.
+        "pyiqa": ['pyiqa; python_version >= "3.13"', "einops", "timm"],
         "plots": ["matplotlib"],
         "heic": ["pillow-heif>=1.5"],  # its wheels bundle the x265 encoder, which is licensed under the GPL
         "spandrel": ["spandrel>=0.4.2,<0.5"],  # a private attribute of its descriptors is used

@@ -17,7 +17,8 @@ def import_extra(module_name: str) -> ModuleType:
         return importlib.import_module(module_name)
     except ImportError as error:
         extra = module_name.partition(".")[0]
-        raise UserError(f"this metric needs the {extra} package ({error}): run `pip install {extra}`") from error
+        arguments = "--no-deps pyiqa" if extra == "pyiqa" else extra  # its requirements include a second OpenCV
+        raise UserError(f"this metric needs the {extra} package ({error}): run `pip install {arguments}`") from error
 
 
 @contextlib.contextmanager

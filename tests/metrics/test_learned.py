@@ -1,4 +1,4 @@
-"""LPIPS, FID, BRISQUE and PI compared with their reference packages, on random weights. Some need the pyiqa extra."""
+"""LPIPS, FID, BRISQUE and PI compared with their reference packages, on random weights."""
 
 import os
 import sys
@@ -6,6 +6,7 @@ from urllib.error import URLError
 
 import lpips
 import numpy as np
+import pyiqa
 import pytest
 import scipy.io
 import scipy.linalg
@@ -63,7 +64,7 @@ def test_missing_weights_and_packages_are_reported_with_remedy(monkeypatch, vgg_
             LPIPS(net, vgg_files[other])
     for module in ("lpips", "pyiqa.archs.brisque_arch"):
         monkeypatch.setitem(sys.modules, module, None)
-    for metric_class, extra in ((LPIPS, "lpips"), (BRISQUE, "pyiqa")):
+    for metric_class, extra in ((LPIPS, "lpips"), (BRISQUE, "--no-deps pyiqa")):
         with pytest.raises(UserError, match=f"pip install {extra}`"):
             metric_class(weights="other")
 
@@ -91,12 +92,10 @@ def test_registered_fid_requires_a_list_of_images(small_inception):
         calculate_metric({"img": images[0], "img2": images[0]}, {"type": "calculate_fid"})
 
 
-@pytest.fixture
-def pyiqa(tmp_path, monkeypatch):
-    """The package, with its download cache in `tmp_path`, where each test writes the weights."""
-    package = pytest.importorskip("pyiqa")
-    monkeypatch.setattr(package.utils.download_util, "DEFAULT_CACHE_DIR", str(tmp_path))
-    return package
+@pytest.fixture(autouse=True)
+def redirect_pyiqa_cache(tmp_path, monkeypatch):
+    """Each test writes the weights to `tmp_path`, so that pyiqa downloads none."""
+    monkeypatch.setattr(pyiqa.utils.download_util, "DEFAULT_CACHE_DIR", str(tmp_path))
 
 
 def score_without_reference(metric, photo):
@@ -108,19 +107,19 @@ def score_without_reference(metric, photo):
     return scores.mean["score"]
 
 
-def test_luma_ssim_matches_pyiqa(pyiqa, photo, degraded):
+def test_luma_ssim_matches_pyiqa(photo, degraded):
     for image in (degraded, 255 - photo):
         expected = pyiqa.create_metric("ssim", device="cpu")(image[None] / 255, photo[None] / 255).item()
         assert float(LumaSSIM()(image, photo)) == pytest.approx(expected, abs=2e-5)
 
 
-def test_brisque_matches_pyiqa(pyiqa, photo, tmp_path):
+def test_brisque_matches_pyiqa(photo, tmp_path):
     torch.save((torch.randn(20, 1), torch.randn(20, 36) / 3), weights := tmp_path / "brisque_svm_weights.pth")
     expected = pyiqa.create_metric("brisque", device="cpu")(photo[None] / 255).item()
     assert score_without_reference(BRISQUE(str(weights)), photo) == pytest.approx(expected)
 
 
-def test_weight_file_cannot_execute_code(pyiqa, tmp_path):
+def test_weight_file_cannot_execute_code(tmp_path):
     class DirectoryCreator:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
@@ -132,7 +131,7 @@ def test_weight_file_cannot_execute_code(pyiqa, tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-def test_pi_matches_pyiqa(pyiqa, photo, tmp_path):
+def test_pi_matches_pyiqa(photo, tmp_path):
     pristine = np.load(os.path.join(os.path.dirname(niqe.__file__), "niqe_pris_params.npz"))
     parameters = {f"{name}_prisparam": pristine[f"{name}_pris_param"] for name in ("mu", "cov")}
     scipy.io.savemat(tmp_path / "niqe_modelparameters.mat", parameters)
@@ -140,11 +139,12 @@ def test_pi_matches_pyiqa(pyiqa, photo, tmp_path):
     tree = {key: np.array(column)[:, None] for key, column in (columns | {"feature": [1] * 3}).items()}
     model = {"linear": np.full((4, 1), 0.4), "rf": np.array([tree] * 3, object)}
     scipy.io.savemat(weights := tmp_path / "NRQM_model.mat", {"model": model})
+    photo = photo[:, :104, :200]  # two of NIQE's blocks
     expected = pyiqa.create_metric("pi", device="cpu")(photo[None] / 255).item()
     assert score_without_reference(PI(str(weights)), photo) == pytest.approx(expected)
 
 
-def test_fid_matches_pyiqa(pyiqa, photo, degraded, tmp_path, monkeypatch):
+def test_fid_matches_pyiqa(photo, degraded, tmp_path, monkeypatch):
     from pyiqa.archs import fid_arch, inception
 
     with monkeypatch.context() as patch:

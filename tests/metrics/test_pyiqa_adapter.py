@@ -1,9 +1,10 @@
-"""Metrics by pyiqa's names. Only the last test needs the pyiqa extra."""
+"""Metrics by pyiqa's names."""
 
 import json
 import sys
 from types import SimpleNamespace
 
+import pyiqa
 import pytest
 import torch
 
@@ -74,6 +75,6 @@ def test_invalid_block_is_reported(mock_pyiqa, options, message):
 
 @pytest.mark.parametrize("name", ["ms_ssim", "gmsd"])
 def test_score_equals_pyiqa(name, photo, degraded):
-    expected = pytest.importorskip("pyiqa").create_metric(name, device="cpu")(degraded[None] / 255, photo[None] / 255)
+    expected = pyiqa.create_metric(name, device="cpu")(degraded[None] / 255, photo[None] / 255)
     (metric,) = build_metrics([f"pyiqa:{name}"], {}).values()
     assert metric(degraded, photo).item() == expected.item()

@@ -15,6 +15,7 @@ from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError, summarize_error
 from adllie_arch.tone_mapping import tone_map
 from adllie_model.inference.engine import Engine
+from adllie_model.inference.onnx_branches import DecisionRecorder, check_size_branches
 from adllie_model.inference.onnx_fourier import MatrixFourier
 
 Size = tuple[int, int]  # height, width
@@ -95,9 +96,9 @@ class _ClampingWrapper(nn.Module):
 class _PaddingWrapper(nn.Module):
     """Pads by indexing. `Backbone.pad` branches on the size, and tracing would record only one branch."""
 
-    def __init__(self, network: Backbone, is_fixed_size: bool) -> None:
+    def __init__(self, network: Backbone, is_fixed_size: bool, recorder: DecisionRecorder) -> None:
         super().__init__()
-        self.network, self.is_fixed_size = network, is_fixed_size
+        self.network, self.is_fixed_size, self.recorder = network, is_fixed_size, recorder
 
     def forward(self, image: Tensor) -> Tensor:
         torch._C._jit_set_onnx_log_enabled(False)  # the exporter enables it, and a failure would print the whole graph
@@ -109,7 +110,8 @@ class _PaddingWrapper(nn.Module):
         can_reflect = torch.cat(mirrored).min() >= 0
         for axis, index, mirror, side in zip((2, 3), indices, mirrored, sides, strict=True):
             image = image.index_select(axis, torch.where(can_reflect, mirror, index.clamp(max=side - 1)))
-        with _OnnxFunctionMode(self.is_fixed_size):
+        self.recorder.pixel_tensors[image] = True
+        with _OnnxFunctionMode(self.is_fixed_size), self.recorder:
             result = self.network(image, **conditioning)
             result = result.index_select(2, torch.arange(sides[0])).index_select(3, torch.arange(sides[1]))
             return _finish_image(self.network, result)
@@ -134,11 +136,11 @@ def _get_network_name(network: Backbone) -> str:
 
 
 def _trace_network(network: Backbone, size: Size | None) -> bytes:
-    file = io.BytesIO()
+    file, recorder = io.BytesIO(), DecisionRecorder()
     with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")  # the tracer warns about each use of a size; the comparison covers those
+        warnings.simplefilter("ignore")  # the tracer warns about each use of a size; `recorder` covers those
         torch.onnx.export(
-            _PaddingWrapper(network, size is not None).eval(),
+            _PaddingWrapper(network, size is not None, recorder).eval(),
             (torch.rand(1, 3, *size) if size else torch.rand(2, 3, 107, 149),),
             file,  # type: ignore[arg-type]
             input_names=["image"],
@@ -147,7 +149,19 @@ def _trace_network(network: Backbone, size: Size | None) -> bytes:
             opset_version=OPSET,
             dynamo=False,  # symbolic shapes take twenty times as long as tracing
         )
+        if recorder.decisions and size is None:
+            check_size_branches(network, CHECKED_SHAPES)
     return file.getvalue()
+
+
+def _clear_annotations(message: Any) -> None:
+    """Remove the exporter's stack traces, which have local paths, from a protobuf message and all that it contains."""
+    for field, value in message.ListFields():
+        if field.name in ("doc_string", "metadata_props"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            for child in [value] if hasattr(value, "ListFields") else value:
+                _clear_annotations(child)
 
 
 def _export_complex_network(network: Backbone, size: Size) -> bytes:
@@ -165,7 +179,8 @@ def _export_complex_network(network: Backbone, size: Size) -> bytes:
             verbose=False,
         )
     assert program is not None
-    return program.model_proto.SerializeToString()
+    _clear_annotations(model := program.model_proto)
+    return model.SerializeToString()
 
 
 def _measure_differences(session: Any, engine: Engine, shapes: Iterable[tuple[int, ...]]) -> Tensor:

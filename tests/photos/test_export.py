@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -116,8 +118,47 @@ class SpectralNet(torch.nn.Conv2d):
 
 @pytest.mark.slow
 def test_network_that_calls_torch_fft_exports_at_fixed_size():
-    _, difference = export_network(as_backbone(SpectralNet(3, 3, 1)), (12, 18))
+    content, difference = export_network(as_backbone(SpectralNet(3, 3, 1)), (12, 18))
     assert difference < 1e-4
+    assert __file__.encode() not in content and sys.prefix.encode() not in content
+
+
+class BranchingNet(torch.nn.Conv2d):
+    def __init__(self, condition):
+        super().__init__(3, 3, 1)
+        self.condition = condition
+
+    def forward(self, image):
+        assert image.isfinite().all()
+        return image if self.condition(self, image) else super().forward(image)
+
+
+@pytest.mark.parametrize(
+    ("condition", "size", "message"),
+    [
+        (lambda _, image: image.mean() > 0.9, None, "torch.where"),
+        (lambda _, image: image.max().item() > 2, (8, 8), "torch.where"),
+        (lambda _, image: max(image.shape[2:]) > 512, None, "--size"),
+        (lambda _, image: image.size(2) * image.size(3) > 2e7, None, "--size"),
+        (lambda _, image: len(image) > 4, None, "--size"),
+    ],
+)
+def test_branch_that_the_file_would_freeze_is_refused(condition, size, message):
+    with pytest.raises(UserError, match=rf"test_export\.py:\d+ .*{message}"):
+        export_network(as_backbone(BranchingNet(condition)), size)
+
+
+@pytest.mark.parametrize(
+    ("condition", "size"),
+    [
+        (lambda _, image: image.shape[1] == 1, None),
+        (lambda network, image: network.bias.sum().item() > 9, None),
+        (lambda _, image: image.shape[2] > 512, (8, 8)),
+    ],
+)
+def test_constant_branch_exports(condition, size):
+    content, difference = export_network(as_backbone(BranchingNet(condition)), size)
+    assert difference < 1e-5 and __file__.encode() not in content
 
 
 @pytest.mark.parametrize(("size", "message"), [("400", "HEIGHTxWIDTH"), ("5000x10", "from 1 to 4096")])

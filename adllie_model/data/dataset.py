@@ -53,11 +53,11 @@ class PairedDataset(Dataset[dict[str, Any]]):
 
     An item has `lq` and `gt` (float RGB in [0, 1]), their paths, its `name`, and `draws`, its attack parameters.
     A set without references has no `gt`. With `frames`, `lq_frame` and `gt_frame` subsample the uncropped images.
-    `preload` fills the cache and checks the files.
+    `preload` fills the cache and checks the files. `images` replaces the pairs under the block's own roots.
     """
 
-    def __init__(self, options: DatasetOptions, preload: bool = True) -> None:
-        self.options = options
+    def __init__(self, options: DatasetOptions, preload: bool = True, images: PairedImages | None = None) -> None:
+        self.options, self._given_images = options, images
         self.is_training = self.options.phase == "train"
         blocks = options.list_sources()
         weights = np.array([block.weight for block in blocks])
@@ -85,7 +85,7 @@ class PairedDataset(Dataset[dict[str, Any]]):
 
     def find_images(self) -> PairedImages:
         """Return the pairs under the block's own roots, including any held-out scenes."""
-        return find_source_images(self.options)
+        return self._given_images or find_source_images(self.options)
 
     def check_integrity(self, override_hint: str = "set `allow_brighter: true`") -> None:
         """Raise UserError now for a data error that training would reach hours later."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import cv2
 import numpy as np
@@ -65,8 +65,10 @@ def match_exposure(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class MatchedImages(PairedImages):
-    """Pairs whose references pass through `match_exposure` as they are decoded."""
+    """The pairs of `unmatched`, whose references pass through `match_exposure` as they are decoded."""
+
+    unmatched: PairedImages = field(kw_only=True)
 
     def open(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:
-        low, high = (image[:, :] for image in super().open(pair))
+        low, high = (image[:, :] for image in self.unmatched.open(pair))
         return low, match_exposure(low, high)

@@ -37,7 +37,9 @@ class Source:
         ]
         self.images = dataclasses.replace(images, pairs=pairs)
         self.matches_targets = options.match_exposure and not options.synthesizes_targets
-        targets = MatchedImages(images.low, images.high, pairs) if self.matches_targets else self.images
+        targets = (
+            MatchedImages(images.low, images.high, pairs, unmatched=images) if self.matches_targets else self.images
+        )
         self.cache = PairCache(targets, int(options.cache_mb * 2**20) if self.is_training else 0)
         self._permutation = -1, np.empty(0, int)  # the most recent epoch, and its order
 

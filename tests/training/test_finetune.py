@@ -4,11 +4,15 @@ import json
 import shutil
 import signal
 
+import cv2
 import numpy as np
 import pytest
 import torch
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
+from scipy import ndimage
 from torch import nn
 
 from adllie.cli.parser import main
@@ -17,6 +21,7 @@ from adllie_arch.checkpoint import read_state
 from adllie_model.data.dataset import PairedDataset
 from adllie_model.options import build_from_options
 from adllie_model.pds import PDS
+from adllie_model.training.finetune.alignment import measure_shift
 from adllie_model.training.finetune.output_directory import OutputDirectory
 from adllie_model.training.finetune.recipe import (
     RESTORATION_PDS,
@@ -100,6 +105,52 @@ def test_worse_weights_are_not_returned(tmp_path, capsys):
     assert scores["history"][-1]["psnr"] < scores["before"]["psnr"] == scores["after"]["psnr"]
     assert "has the initial weights" in capsys.readouterr().out
     torch.testing.assert_close(read_state("out/model.pth"), read_state("initial.pth"), rtol=0, atol=0)
+
+
+def make_textured_pair(seed, shift=(0, 0), degrees=0, gain=1 / 4):
+    """Return a noisy input, and a reference that is shifted by (rows, columns) and rotated."""
+    rng = np.random.default_rng(seed)
+    texture = sum(std * ndimage.gaussian_filter(rng.normal(size=(128, 128)), std) for std in (1, 4))
+    scene = (120 + 30 * texture / texture.std())[..., None].repeat(3, 2)
+    transform = cv2.getRotationMatrix2D((64, 64), degrees, 1)
+    transform[:, 2] += shift[::-1]
+    high = cv2.warpAffine(scene, transform, (128, 128), None, cv2.INTER_LANCZOS4, cv2.BORDER_REFLECT)
+    low = gain * scene + rng.normal(size=scene.shape)
+    return [image.round().clip(0, 255).astype(np.uint8) for image in (low, high)]
+
+
+@given(st.integers(0, 99), st.floats(-12, 12), st.floats(-12, 12))
+def test_shift_is_measured_to_a_fraction_of_a_pixel(seed, rows, columns):
+    assert measure_shift(*make_textured_pair(seed, (rows, columns))) == pytest.approx((rows, columns), abs=0.35)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_dark_pair_is_aligned_and_a_rotated_or_unrelated_one_is_not(seed):
+    assert measure_shift(*make_textured_pair(seed, gain=1 / 80)) == pytest.approx((0, 0), abs=0.5)
+    assert measure_shift(*make_textured_pair(seed, degrees=4)) is None
+    assert measure_shift(make_textured_pair(seed)[0], make_textured_pair(seed + 9)[1]) is None
+
+
+def write_textured_pairs(root, motions):
+    for index, motion in enumerate(motions):
+        for side, image in zip(("low", "high"), make_textured_pair(index, *motion), strict=True):
+            (root / side).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(root / side / f"{index}.png")
+
+
+@pytest.mark.parametrize("config", [{"type": "GainNetwork", "gain": 4.0}, RESTORER], ids=["gain", "restorer"])
+def test_shifted_pairs_are_corrected_and_others_are_left_out(tmp_path, config):
+    save_network(tmp_path, config)
+    write_textured_pairs(tmp_path / "held", [[(3, -5)], [(-4.5, 6)], [(5, 3.5)], [(0, 0), 4]])
+    scores = run_finetune("--steps", "1", root="held")
+    assert scores["before"]["psnr"] > 34  # the noise alone gives 36 dB, and the shifts 20 dB
+    assert scores["caveats"][-1].endswith("left out: 3.")
+
+
+def test_too_few_aligned_pairs_are_refused(tmp_path):
+    write_textured_pairs(tmp_path / "held", [[(0, 0), 4], [(0, 0), -4]])
+    with pytest.raises(SystemExit, match="no shift aligns 0, 1"):
+        run_finetune(root="held")
 
 
 def test_higher_psnr_does_not_outweigh_lower_ssim():

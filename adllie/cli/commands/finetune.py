@@ -13,12 +13,13 @@ import torch
 
 from adllie.cli.commands._camera import build_calibrated_pds, describe_camera
 from adllie.cli.commands._network import open_command_network
+from adllie.photos.manifest import compute_digest
 from adllie.photos.network_loading import Settings, list_weight_files
 from adllie_arch.backbone import Backbone
 from adllie_arch.checkpoint import load_weights, read_state
 from adllie_arch.errors import UserError, format_truncated_list
 from adllie_arch.loading import get_network_config
-from adllie_arch.registry import build_network
+from adllie_arch.registry import build_network, read_user_sources
 from adllie_arch.user_modules import list_imported_modules
 from adllie_model.data.dataset import PairedDataset
 from adllie_model.evaluation.score_files import encode_json_numbers
@@ -26,6 +27,7 @@ from adllie_model.files import open_atomic
 from adllie_model.image_io.images import write_image
 from adllie_model.runtime.device import choose_device
 from adllie_model.training.data_record import DataRecord, build_data_record, find_trained_names, read_data_records
+from adllie_model.training.finetune.alignment import AlignedImages
 from adllie_model.training.finetune.data import DataRoots, open_datasets
 from adllie_model.training.finetune.held_out import draw_comparison, load_held_out_images
 from adllie_model.training.finetune.output_directory import OutputDirectory
@@ -54,7 +56,12 @@ def _list_caveats(held_out_set: PairedDataset, records: list[DataRecord], networ
     caveats = []
     if network.needs_tone_mapping:
         caveats.append("The scores measure restoration at the input's exposure: the tone mapping is not trained.")
-    if not held_out_set.options.dataroot_lq:
+    if isinstance(images := held_out_set.images, AlignedImages):
+        if images.shifts:
+            caveats.append(f"The references of {format_truncated_list(images.shifts)} were shifted into alignment.")
+        if images.misaligned_names:
+            caveats.append(f"No shift aligns these pairs, which were left out: {', '.join(images.misaligned_names)}.")
+    else:
         caveats.append("The inputs are synthesized, so check the result on real low-light photos.")
     if names := find_trained_names(records, held_out_set.find_images(), held_out_set.sources[0].held_out_names):
         caveats.append(f"The initial weights were trained on {format_truncated_list(names)} of the held-out images.")
@@ -145,6 +152,7 @@ def run(
     fingerprint |= {
         "--weights": _compute_weights_digest(network),
         "--set": json.dumps(metadata["network"]),
+        "--import": compute_digest(sources) if (sources := read_user_sources()) else None,
         "--camera or --iso": camera and json.dumps(describe_camera(calibrated_pds)),
         "its images": [record, bool(training_set.options.dataroot_lq)],
     }

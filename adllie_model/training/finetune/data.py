@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from adllie_arch.backbone import Backbone
-from adllie_arch.errors import UserError
+from adllie_arch.errors import UserError, format_truncated_list
 from adllie_model.data.dataset import PairedDataset
 from adllie_model.data.layouts import find_split_stores, reject_unknown_roles
 from adllie_model.data.options import DatasetOptions
@@ -17,6 +17,7 @@ from adllie_model.data.source import find_source_images
 from adllie_model.data.storage import open_store
 from adllie_model.pds import PDS
 from adllie_model.pds.sampling import CameraSource, IsoSelection
+from adllie_model.training.finetune.alignment import align_pairs
 from adllie_model.training.finetune.recipe import RESTORATION_PDS, FinetuneSettings
 
 _MAX_HELD_OUT_SCENES, _SCENES_PER_HELD_OUT_SCENE = 12, 5
@@ -98,9 +99,14 @@ def open_datasets(
         raise UserError(f"the inputs and the references are both {roots.root}: pass two directories, or only one")
     if not options.dataroot_lq and not roots.is_clean:
         _reject_dark_photos(images)
+    if options.dataroot_lq:
+        images = aligned = align_pairs(images)
+        if aligned.misaligned_names and (not images.pairs or len(list_scenes(images, 2)) < 2):
+            cause = f"no shift aligns {format_truncated_list(aligned.misaligned_names)}, which leaves under two scenes"
+            raise UserError(f"{cause}: take the pairs from a tripod, or pass --clean to use only the references")
     options = dataclasses.replace(options, hold_out=_choose_hold_out(images, settings.hold_out))
     # With a fixed seed, runs with different seeds are scored on the same synthesized inputs.
     held_out_options = dataclasses.replace(options, phase="val", seed=0, frames=False)
-    training_set, held_out_set = PairedDataset(options, preload=False), PairedDataset(held_out_options, preload=False)
+    training_set, held_out_set = (PairedDataset(block, False, images) for block in (options, held_out_options))
     training_set.check_integrity("pass --allow-brighter")
     return training_set, held_out_set

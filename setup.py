@@ -1,5 +1,6 @@
 """Packaging, and the start-up hook that lets an unmodified BasicSR find adllie."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -28,7 +29,7 @@ requirements = (line.partition("#")[0].strip() for line in Path("requirements.tx
 
 setup(
     name="adllie",
-    version="0.3.0",
+    version=re.search(r'__version__ = "(.+)"', Path("adllie/__init__.py").read_text(encoding="utf-8"))[1],
     description="Low-light enhancement with physics-based attack and noise-aware defence, as a BasicSR plug-in",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -38,7 +39,7 @@ setup(
     package_data={
         "adllie.ui": ["static/*"],
         "adllie_arch.weights": ["*.pth"],
-        "adllie.cli.commands": ["*.yml"],
+        "adllie.cli": ["*.yml"],
         "adllie_model.metrics": ["*.txt"],
     },
     install_requires=[

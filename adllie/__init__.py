@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from adllie_model.losses.defence import DefenceLoss
     from adllie_model.pds.transform import RandomPDS
 
+__version__ = "0.3.0"
 __all__ = ["DefenceLoss", "RandomPDS", "RestoredPhoto", "defend", "enhance", "restore"]
 
 _PYTORCH_API_MODULES = {

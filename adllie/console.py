@@ -1,15 +1,55 @@
-"""Error reporting shared by the command-line programs. Results go to stdout; progress and errors go to stderr."""
+"""The terminal output of the commands. Results go to stdout; progress, notices and errors go to stderr."""
 
 import argparse
 import contextlib
+import logging
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from types import FrameType
-from typing import NoReturn
+from typing import NoReturn, TextIO
+
+from tqdm import tqdm
 
 _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGHUP", "SIGINT", "SIGTERM")]
+
+
+def escape_controls(text: str) -> str:
+    return "".join(repr(character)[1:-1] if character < " " else character for character in text)
+
+
+def _print_line(text: str, stream: TextIO) -> None:
+    """A file's name may hold control characters, or bytes that the terminal's encoding lacks."""
+    encoding = stream.encoding or "utf-8"
+    tqdm.write(escape_controls(text).encode(encoding, "backslashreplace").decode(encoding), stream)
+
+
+def print_result(text: object) -> None:
+    _print_line(str(text), sys.stdout)
+
+
+def print_notice(text: object) -> None:
+    _print_line(f"adllie: {text}", sys.stderr)
+
+
+def print_document(text: str) -> None:
+    """Write `text` to stdout as UTF-8, like its file: the locale may be unable to encode a row's name."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()
+
+
+@contextlib.contextmanager
+def format_warnings() -> Iterator[None]:
+    """Print each warning as one line. The decoders' warnings name no file, so they are suppressed in favour of ours."""
+    for library in ("tifffile", "imagecodecs"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="PIL")
+        warnings.showwarning = lambda message, *_, **__: print_notice(message)
+        yield
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -29,7 +30,17 @@ def list_imported_packages(*arguments):
 
 
 def test_help_imports_neither_torch_nor_pydantic():
-    assert list_imported_packages("--help") & {"argparse", "numpy", "pydantic", "torch"} == {"argparse"}
+    """Each command that is named has its module imported and its arguments declared."""
+    output = subprocess.check_output([sys.executable, "-m", "adllie", "--help"], text=True)
+    commands = re.findall(r"^  ([a-z]+)  ", output, re.MULTILINE)
+    assert {"enhance", "test", "doctor"} < set(commands)
+    assert list_imported_packages("--help", *commands) & {"argparse", "numpy", "pydantic", "torch"} == {"argparse"}
+
+
+def test_version_is_printed(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run_cli("--version")
+    assert re.fullmatch(r"adllie \d+\.\d+\.\d+\n", capsys.readouterr().out)
 
 
 def test_enhance_imports_neither_opencv_nor_basicsr_for_common_formats(tmp_path):

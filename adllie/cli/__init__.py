@@ -1,4 +1,7 @@
-"""The `adllie` command."""
+"""The `adllie` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`.
+
+These modules import torch, NumPy and pydantic only inside functions, so that help and usage errors are instant.
+"""
 
 from adllie.cli.parser import main
 

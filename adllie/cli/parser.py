@@ -1,25 +1,46 @@
-"""Parses the command line and dispatches to a module of `adllie.cli.commands`."""
+"""Parses the command line and runs the command's module."""
 
 import argparse
+import contextlib
 import gc
 import importlib
 import os
 import sys
 
-from adllie.cli.arguments import (
-    calibrate,
-    data,
-    finetune,
-    photos,
-    profile,
-    report,
-    robustness,
-    running,
-    scoring,
-    sweep,
-    ui,
-)
-from adllie.console import Parser, exit_on_signals, report_errors
+from adllie import __version__, console
+
+_COMMAND_GROUPS = {
+    "photos and videos": {
+        "enhance": "brighten and denoise photos and videos, keeping names, formats and metadata",
+        "ui": "enhance photos in a local web page, with a before/after slider",
+        "export": "export a network to ONNX, and verify it in ONNX Runtime",
+    },
+    "sensor noise": {
+        "attack": "add physically modelled sensor noise to photos",
+        "noise": "estimate each photo's sensor noise: shot gain k and read standard deviation sigma",
+        "calibrate": "measure a camera's noise at each ISO, and write a profile for --camera",
+    },
+    "training": {
+        "finetune": "adapt a model to your own pairs or clean photos, with no option file",
+        "lmdb": "convert a dataset, or two directories of paired images, to LMDB databases",
+        "train": "run BasicSR's train.py, with or without the hook; other arguments are passed to it",
+        "test": "run BasicSR's test.py, with or without the hook; other arguments are passed to it",
+    },
+    "measuring": {
+        "evaluate": "score images, optionally against references with the same names",
+        "robustness": "score checkpoints on a paired set under increasing noise, from zero",
+        "profile": "measure the parameters, FLOPs, latency and memory of networks",
+    },
+    "experiments": {
+        "sweep": "train and score variants of an option file over several seeds; repeat to resume",
+        "report": "compare runs or directories of outputs in a Markdown, CSV or LaTeX table",
+    },
+    "installation": {
+        "demo": "train and test FourLLIE+ on built-in photos, in about three minutes",
+        "doctor": "show which BasicSR is in use, the hook, the registered names and the device",
+    },
+}
+_RUNNERS = ("train", "test")  # both are in `adllie.cli.train`, and leave signals and warnings to BasicSR's pipeline
 
 
 def _limit_spin_waiting() -> None:
@@ -46,32 +67,45 @@ def _enable_huge_pages() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
-def _build_parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="adllie", description="Low-light enhancement with physics-based attack and defence.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary)
-
-    for group in (photos, ui, scoring, robustness, profile, data, calibrate, finetune, running, sweep, report):
-        group.add_commands(add_command)
+def _build_parser(selected_names: list[str]) -> argparse.ArgumentParser:
+    """Import only the modules of `selected_names`, and declare their arguments."""
+    sections = (
+        "\n".join([f"{title}:", *(f"  {name:12}{summary}" for name, summary in group.items())])
+        for title, group in _COMMAND_GROUPS.items()
+    )
+    parser = console.Parser(
+        prog="adllie",
+        description="Low-light enhancement with physics-based attack and defence.",
+        epilog="\n\n".join(sections),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"adllie {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", help="one of those below")
+    for name, summary in (entry for group in _COMMAND_GROUPS.values() for entry in group.items()):
+        command_parser = commands.add_parser(name, description=summary)
+        if name in selected_names:
+            module = importlib.import_module(f"adllie.cli.{'train' if name in _RUNNERS else name}")
+            module.add_arguments(command_parser)
+            command_parser.set_defaults(run=module.run)
     return parser
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = _build_parser()
-    namespace, extra_args = parser.parse_known_args(argv)
-    arguments = vars(namespace)
-    module_name, imports = arguments.pop("command"), arguments.pop("imports", [])
-    if module_name in ("train", "test"):
-        module_name, arguments = "runners", {"runner": module_name, "extra_args": extra_args, **arguments}
-    elif extra_args:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _build_parser(argv)
+    arguments, extra_args = parser.parse_known_args(argv)
+    arguments.extra_args = extra_args
+    if extra_args and arguments.command not in _RUNNERS:
         parser.error(f"unrecognised arguments: {' '.join(extra_args)}")
-
-    if module_name in ("enhance", "ui"):
+    if arguments.command in ("enhance", "ui"):
         _enable_huge_pages()
-    with exit_on_signals():
+    with console.exit_on_signals():
         _import_torch()
-    with report_errors():
-        importlib.import_module("adllie_arch.user_modules").import_user_modules(imports)
-        importlib.import_module(f"adllie.cli.commands.{module_name}").run(**arguments)
+    from adllie_arch.user_modules import import_user_modules
+
+    with console.report_errors(), contextlib.ExitStack() as stack:
+        if arguments.command not in _RUNNERS:
+            stack.enter_context(console.exit_on_signals())
+            stack.enter_context(console.format_warnings())
+        import_user_modules(getattr(arguments, "imports", []))
+        arguments.run(arguments)

@@ -6,11 +6,26 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from adllie.photos import console
+from adllie import console
 from adllie.photos.output_plan import Job, Plan
-from adllie_arch.errors import UserError
+from adllie_arch.errors import UserError, format_truncated_list
+from adllie_model.image_io.formats.camera_raw import is_raw_path
 
 _BAR_FORMAT = "{percentage:3.0f}%|{bar}| {n:.1f}/{total} {unit} [{elapsed}<{remaining}]"
+
+
+def report_unsupported_files(paths: list[Path]) -> None:
+    if raw_paths := [path for path in paths if is_raw_path(path)]:
+        console.print_notice(f"skipped {format_truncated_list(raw_paths)}: raw files need `pip install rawpy`")
+    if other_paths := [path for path in paths if not is_raw_path(path)]:
+        console.print_notice(f"skipped {format_truncated_list(other_paths)}: convert them to TIFF, PNG or JPEG")
+
+
+def exit_on_failures(failure_count: int, input_count: int, noun: str = "photos") -> None:
+    if failure_count and input_count > 1:
+        raise UserError(f"{failure_count} of {input_count} {noun} failed; each is named above")
+    if failure_count:
+        raise SystemExit(1)
 
 
 class JobReport:
@@ -56,4 +71,4 @@ def report_jobs(plan: Plan, output_directory: Path, noun: str = "photos") -> Ite
         console.print_notice(conflict)
     with tqdm(total=len(plan.jobs), unit=noun, bar_format=_BAR_FORMAT, leave=False, disable=None, smoothing=0) as bar:
         yield (report := JobReport(bar, len(plan.jobs)))
-    console.exit_on_failures(report.failure_count + len(plan.conflicts), photo_count, noun)
+    exit_on_failures(report.failure_count + len(plan.conflicts), photo_count, noun)

@@ -78,8 +78,8 @@ def test_output_of_other_provenance_is_kept_and_reported(tmp_path, capsys, comma
 def test_concurrent_result_is_never_replaced(tmp_path, capsys, monkeypatch, command, strength, has_hard_links):
     """Another run, at `strength`, finishes between this run's planning and its first write."""
 
-    def enhance_after_other_run(*arguments):
-        monkeypatch.setattr("adllie.cli.commands.enhance.enhance_files", batch.enhance_files)
+    def enhance_after_other_run(*arguments, enhance_files=batch.enhance_files):
+        monkeypatch.setattr(batch, "enhance_files", enhance_files)
         run_cli(*command, "--strength", strength)
         other_files.update(read_files(tmp_path / "out"))
         batch.enhance_files(*arguments)
@@ -88,7 +88,7 @@ def test_concurrent_result_is_never_replaced(tmp_path, capsys, monkeypatch, comm
         raise PermissionError
 
     other_files = {}
-    monkeypatch.setattr("adllie.cli.commands.enhance.enhance_files", enhance_after_other_run)
+    monkeypatch.setattr(batch, "enhance_files", enhance_after_other_run)
     if not has_hard_links:
         monkeypatch.setattr(os, "link", raise_permission_error)
     if strength == 1:

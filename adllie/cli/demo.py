@@ -1,23 +1,12 @@
 """`adllie demo`: a short training and test run on photos that ship with scikit-image."""
 
+import argparse
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-import skimage.data
-import skimage.metrics
-import skimage.transform
-from tqdm import tqdm
-
-from adllie_arch.errors import UserError
-from adllie_model.data.convert import write_databases
-from adllie_model.data.pairing import find_pairs
-from adllie_model.host.dependency import require_basicsr
-from adllie_model.image_io.images import decode_image, to_array, to_tensor, write_image
-from adllie_model.losses.vgg import download_weights
-from adllie_model.pds import PDS, apply_attack
+from adllie.argument_types import parse_non_negative_int, parse_path
 
 # All are public domain or CC0; scikit-image's documentation credits their authors.
 _PHOTO_NAMES = {
@@ -30,6 +19,16 @@ _IMAGE_HEIGHT, _EXPOSURE, _SHOT_GAIN, _READ_STD = 256, 0.2, 3e-5, 1e-4
 
 
 def _write_pairs(directory: Path, names: tuple[str, ...]) -> None:
+    import numpy as np
+    import skimage.data
+    import skimage.metrics
+    import skimage.transform
+
+    from adllie_model.data.convert import write_databases
+    from adllie_model.data.pairing import find_pairs
+    from adllie_model.image_io.images import to_array, to_tensor, write_image
+    from adllie_model.pds import PDS, apply_attack
+
     for seed, name in enumerate(names):
         photo = np.atleast_3d(getattr(skimage.data, name)())
         photo = skimage.transform.resize(photo, (_IMAGE_HEIGHT, _IMAGE_HEIGHT * photo.shape[1] // photo.shape[0], 3))
@@ -43,6 +42,10 @@ def _write_pairs(directory: Path, names: tuple[str, ...]) -> None:
 
 def _run_basicsr(runner: str, directory: Path, overrides: list[str], iterations: int = 0) -> None:
     """Run in `directory`, with a progress progress_bar instead of the log, which BasicSR also writes to a file."""
+    from tqdm import tqdm
+
+    from adllie_arch.errors import UserError
+
     command = [sys.executable, "-m", "adllie", runner, "-opt", str(_OPTION_FILE), "--force_yml", *overrides]
     lines = []
     with (
@@ -61,6 +64,13 @@ def _run_basicsr(runner: str, directory: Path, overrides: list[str], iterations:
 
 
 def _report_results(directory: Path) -> None:
+    import numpy as np
+    import skimage.data
+    import skimage.metrics
+    import skimage.transform
+
+    from adllie_model.image_io.images import decode_image, write_image
+
     rows = []
     print(f"{'PSNR on unseen photos':24}{'before':>8}{'after':>8}")
     for name in _PHOTO_NAMES["test"]:
@@ -78,12 +88,27 @@ def _report_results(directory: Path) -> None:
     print(f"Input, result and original: {directory / 'before_after.png'}")
 
 
-def run(output: Path, no_amd: bool, iterations: int) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", type=parse_path, default=Path("demo"), metavar="DIR", help="default: demo")
+    parser.add_argument("--no-amd", action="store_true", help="omit the losses that need a VGG download")
+    parser.add_argument(
+        "--iterations", type=parse_non_negative_int, default=300, metavar="N", help="default: %(default)s"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from adllie_arch.errors import UserError
+    from adllie_model.host.dependency import require_basicsr
+    from adllie_model.losses.vgg import download_weights
+
     require_basicsr()
-    if output.is_dir() and any(output.iterdir()) and not (output / _MARKER_FILE).exists():
-        raise UserError(f"{output} holds other files: pass a new directory to -o")
-    overrides = [f"train:total_iter={iterations}", f"logger:print_freq={max(min(iterations // 10, 25), 1)}"]
-    if no_amd:
+    if arguments.output.is_dir() and any(arguments.output.iterdir()) and not (arguments.output / _MARKER_FILE).exists():
+        raise UserError(f"{arguments.output} holds other files: pass a new directory to -o")
+    overrides = [
+        f"train:total_iter={arguments.iterations}",
+        f"logger:print_freq={max(min(arguments.iterations // 10, 25), 1)}",
+    ]
+    if arguments.no_amd:
         overrides += ["train:metric_opt=none", "train:perceptual_opt=none"]
     else:
         try:
@@ -91,10 +116,10 @@ def run(output: Path, no_amd: bool, iterations: int) -> None:
         except UserError:
             remedy = "go online, or run without AMD: `adllie demo --no-amd` or `make demo ARGS=--no-amd`"
             raise UserError(f"VGG-16 cannot be downloaded: {remedy}") from None
-    output.mkdir(parents=True, exist_ok=True)
-    (output / _MARKER_FILE).touch()
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    (arguments.output / _MARKER_FILE).touch()
     for split, names in _PHOTO_NAMES.items():
-        _write_pairs(output / "data" / split, names)
-    _run_basicsr("train", output, overrides, iterations)
-    _run_basicsr("test", output, ["path:pretrain_network_g=experiments/demo/models/net_g_latest.pth"])
-    _report_results(output)
+        _write_pairs(arguments.output / "data" / split, names)
+    _run_basicsr("train", arguments.output, overrides, arguments.iterations)
+    _run_basicsr("test", arguments.output, ["path:pretrain_network_g=experiments/demo/models/net_g_latest.pth"])
+    _report_results(arguments.output)

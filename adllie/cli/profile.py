@@ -1,33 +1,32 @@
 """`adllie profile`"""
 
+from __future__ import annotations
+
+import argparse
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from tqdm import tqdm
+from adllie.argument_types import parse_non_negative_float, parse_path, parse_positive_int, parse_size
+from adllie.cli.shared_arguments import (
+    add_device_argument,
+    add_import_argument,
+    add_settings_argument,
+    open_command_network,
+    split_weight_files,
+)
 
-from adllie.argument_types import parse_path
-from adllie.cli.commands._checkpoints import split_weight_files
-from adllie.cli.commands._network import open_command_network
-from adllie.photos import console
-from adllie.photos.network_loading import Settings
-from adllie_arch.backbone import Backbone
-from adllie_arch.errors import UserError
-from adllie_arch.user_modules import import_user_modules
-from adllie_arch.weights import MODEL_NAMES
-from adllie_model.evaluation.score_files import align_columns, escape_text
-from adllie_model.host.dependency import import_basicsr
-from adllie_model.inference.profiling import profile_network
-from adllie_model.option_files import find_option_file, resolve_imports
-from adllie_model.options import convert_numeric_strings, parse_block
-from adllie_model.runtime.device import choose_device
-from adllie_model.yaml_loading import load_yaml_file
+if TYPE_CHECKING:
+    from adllie.photos.network_loading import Settings
+    from adllie_arch.backbone import Backbone
 
 
 def _build_network(options: Any, settings: Settings) -> Backbone:
     """Validate and build a `network_g` block as training does. The weights are random."""
+    from adllie_model.host.dependency import import_basicsr
+    from adllie_model.options import parse_block
+
     import_basicsr()
     from adllie_model.plugin.builders import build_network
 
@@ -41,6 +40,13 @@ def _is_option_file(source: str) -> bool:
 
 
 def _open_source(source: str, settings: Settings) -> Backbone:
+    from adllie_arch.errors import UserError
+    from adllie_arch.user_modules import import_user_modules
+    from adllie_arch.weights import MODEL_NAMES
+    from adllie_model.option_files import find_option_file, resolve_imports
+    from adllie_model.options import convert_numeric_strings
+    from adllie_model.yaml_loading import load_yaml_file
+
     if not _is_option_file(source):
         if source.isidentifier() and source not in MODEL_NAMES and not Path(source).exists():
             return _build_network({"type": source}, settings)
@@ -56,6 +62,8 @@ def _open_source(source: str, settings: Settings) -> Backbone:
 
 
 def _format_table(rows: list[dict[str, Any]], protocol: dict[str, Any]) -> str:
+    from adllie_model.evaluation.score_files import align_columns, escape_text
+
     cells = [["network", "size", "parameters", "in defence", "GFLOPs", "GMACs", "ms", "peak MB"]]
     for row in rows:
         counts = [f"{row[key]:,}" for key in ("parameters", "defence_parameters")]
@@ -68,24 +76,45 @@ def _format_table(rows: list[dict[str, Any]], protocol: dict[str, Any]) -> str:
     return "\n".join([*align_columns(cells), "", footer, definitions])
 
 
-@console.format_warnings()
-def run(
-    sources: list[str],
-    sizes: list[tuple[int, int]] | None,
-    batch_size: int,
-    seconds: float,
-    fast: bool,
-    as_json: bool,
-    settings: list[tuple[str, Any]],
-    device: str | None,
-) -> None:
-    target_device = choose_device(device)
-    networks = {source: _open_source(source, settings) for source in sources}  # report a bad one before any timing
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "sources",
+        nargs="+",
+        metavar="NETWORK",
+        help="an option file, a checkpoint, a packaged model or a type name; join a network's files with commas",
+    )
+    add("--size", type=parse_size, action="append", dest="sizes", metavar="HxW", help="default: 400x600; repeatable")
+    add("--batch-size", type=parse_positive_int, default=1, metavar="N")
+    add(
+        "--seconds", type=parse_non_negative_float, default=3.0, metavar="S", help="minimum time to measure; default: 3"
+    )
+    add("--fast", action="store_true", help="time the optimizations of train.fast; on a GPU, compiling takes minutes")
+    add("--json", action="store_true", dest="as_json", help="print JSON instead of the table")
+    add_settings_argument(parser)
+    add_import_argument(parser)
+    add_device_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import torch
+    from tqdm import tqdm
+
+    from adllie_arch.errors import UserError
+    from adllie_model.inference.profiling import profile_network
+    from adllie_model.runtime.device import choose_device
+
+    target_device = choose_device(arguments.device)
+    networks = {
+        source: _open_source(source, arguments.settings) for source in arguments.sources
+    }  # report a bad one before any timing
     rows = []
     for source, network in tqdm(networks.items(), unit="network", leave=False, disable=None):
-        for height, width in sizes or [(400, 600)]:
+        for height, width in arguments.sizes or [(400, 600)]:
             try:
-                profile = profile_network(network, (batch_size, 3, height, width), target_device, seconds, fast)
+                profile = profile_network(
+                    network, (arguments.batch_size, 3, height, width), target_device, arguments.seconds, arguments.fast
+                )
             except UserError as error:
                 raise UserError(f"cannot profile {source}: {error}") from error
             rows.append({"network": source, "height": height, "width": width, **dataclasses.asdict(profile)})
@@ -94,7 +123,11 @@ def run(
         "device": torch.cuda.get_device_name(target_device) if target_device.type == "cuda" else target_device.type,
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
-        "batch_size": batch_size,
-        "fast": fast,
+        "batch_size": arguments.batch_size,
+        "fast": arguments.fast,
     }
-    print(json.dumps({"profiles": rows, "protocol": protocol}, indent=2) if as_json else _format_table(rows, protocol))
+    print(
+        json.dumps({"profiles": rows, "protocol": protocol}, indent=2)
+        if arguments.as_json
+        else _format_table(rows, protocol)
+    )

@@ -1,42 +1,43 @@
 """`adllie finetune`: trains on a user's photos, and reports the change on held-out scenes."""
 
+from __future__ import annotations
+
+import argparse
 import dataclasses
 import hashlib
 import json
 import shlex
 import sys
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
+from adllie.argument_types import parse_non_negative_float, parse_non_negative_int, parse_path, parse_positive_int
+from adllie.cli.shared_arguments import (
+    add_camera_arguments,
+    add_device_argument,
+    add_import_argument,
+    add_settings_argument,
+    add_weights_argument,
+    build_calibrated_pds,
+    build_from_arguments,
+    describe_camera,
+    open_command_network,
+)
 
-from adllie.cli.commands._camera import build_calibrated_pds, describe_camera
-from adllie.cli.commands._network import open_command_network
-from adllie.photos.manifest import compute_digest
-from adllie.photos.network_loading import Settings, list_weight_files
-from adllie_arch.backbone import Backbone
-from adllie_arch.checkpoint import load_weights, read_state
-from adllie_arch.errors import UserError, format_truncated_list
-from adllie_arch.loading import get_network_config
-from adllie_arch.registry import build_network, read_user_sources
-from adllie_arch.user_modules import list_imported_modules
-from adllie_model.data.dataset import PairedDataset
-from adllie_model.evaluation.score_files import encode_json_numbers
-from adllie_model.files import open_atomic
-from adllie_model.image_io.images import write_image
-from adllie_model.runtime.device import choose_device
-from adllie_model.training.data_record import DataRecord, build_data_record, find_trained_names, read_data_records
-from adllie_model.training.finetune.alignment import AlignedImages
-from adllie_model.training.finetune.data import DataRoots, open_datasets
-from adllie_model.training.finetune.held_out import draw_comparison, load_held_out_images
-from adllie_model.training.finetune.output_directory import OutputDirectory
-from adllie_model.training.finetune.recipe import FinetuneSettings
-from adllie_model.training.finetune.run import FinetuneData, FinetuneRun, find_best_validation
+if TYPE_CHECKING:
+    import torch
+
+    from adllie_arch.backbone import Backbone
+    from adllie_model.data.dataset import PairedDataset
+    from adllie_model.training.data_record import DataRecord
+    from adllie_model.training.finetune.run import FinetuneRun
 
 
 def _build_trainable_copy(loaded: Backbone) -> Backbone:
     """A loaded network is frozen. A rebuilt one has only the parameters frozen that its constructor freezes."""
+    from adllie_arch.errors import UserError
+    from adllie_arch.loading import get_network_config
+    from adllie_arch.registry import build_network
+
     network = build_network(get_network_config(loaded))
     network.load_state_dict(loaded.state_dict())
     if not any(parameter.requires_grad for parameter in network.parameters()):
@@ -53,6 +54,10 @@ def _compute_weights_digest(network: Backbone) -> str:
 
 def _list_caveats(held_out_set: PairedDataset, records: list[DataRecord], network: Backbone) -> list[str]:
     """Return the sentences that qualify the scores."""
+    from adllie_arch.errors import format_truncated_list
+    from adllie_model.training.data_record import find_trained_names
+    from adllie_model.training.finetune.alignment import AlignedImages
+
     caveats = []
     if network.needs_tone_mapping:
         caveats.append("The scores measure restoration at the input's exposure: the tone mapping is not trained.")
@@ -69,6 +74,10 @@ def _list_caveats(held_out_set: PairedDataset, records: list[DataRecord], networ
 
 
 def _write_scores(finetune_run: FinetuneRun, caveats: list[str]) -> None:
+    from adllie_model.evaluation.score_files import encode_json_numbers
+    from adllie_model.files import open_atomic
+    from adllie_model.training.finetune.run import find_best_validation
+
     history, config = finetune_run.history, finetune_run.config
     schedule = {"learning_rate": config.optim_g.lr, "warmup_iter": config.warmup_iter, "ema_decay": config.ema_decay}
     content = {
@@ -86,6 +95,9 @@ def _write_scores(finetune_run: FinetuneRun, caveats: list[str]) -> None:
 
 
 def _print_report(finetune_run: FinetuneRun, caveats: list[str]) -> None:
+    from adllie_arch.user_modules import list_imported_modules
+    from adllie_model.training.finetune.run import find_best_validation
+
     before, after = finetune_run.history[0], find_best_validation(finetune_run.history)
     settings, directory = finetune_run.settings, finetune_run.directory
     print(f"{'':6}{'before':>9}{'after':>9}{'gain':>9}")
@@ -119,30 +131,62 @@ def _print_plan(finetune_run: FinetuneRun, device: torch.device) -> None:
     )
 
 
-def run(
-    root: Path,
-    high: Path | None,
-    output: Path,
-    weights: Sequence[Path] | None,
-    settings: Settings,
-    device: str | None,
-    clean: bool,
-    allow_brighter: bool,
-    overwrite: bool,
-    camera: Path | None,
-    iso: list[int] | None,
-    **training_arguments: Any,
-) -> None:
-    run_settings, run_device = FinetuneSettings(**training_arguments), choose_device(device)
-    directory, weight_files = OutputDirectory(output, overwrite), list_weight_files(weights)
-    directory.check_usable(weight_files, [root, *filter(None, [high])])
-    calibrated_pds = build_calibrated_pds(camera, iso)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    root_help = "a directory with low/ and high/, or of well-lit photos alone; with HIGH, the low-light images"
+    parser.add_argument("root", type=parse_path, metavar="PAIRS", help=root_help)
+    parser.add_argument("high", type=parse_path, nargs="?", metavar="HIGH", help="the reference images")
+    output_help = "receives model.pth, before_after.png and scores.json; an interrupted run resumes from it"
+    parser.add_argument("-o", "--output", type=parse_path, required=True, metavar="DIR", help=output_help)
+    add_weights_argument(parser)
+    add_import_argument(parser)
+    add_settings_argument(parser)
+    add_camera_arguments(parser, "each synthesized input gets a random one")
+    for flag, default in (("--steps", 300), ("--batch-size", 4), ("--crop-size", 128)):
+        parser.add_argument(flag, type=parse_positive_int, default=default, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--learning-rate", type=parse_non_negative_float, metavar="RATE", help="the peak; default: chosen from --steps"
+    )
+    parser.add_argument(
+        "--hold-out", type=parse_positive_int, metavar="N", help="scenes to score on; default: a fifth, from 1 to 12"
+    )
+    parser.add_argument("--seed", type=parse_non_negative_int, default=0, metavar="N", help="default: %(default)s")
+    add_device_argument(parser)
+    parser.add_argument("--clean", action="store_true", help="use only the well-lit photos, and synthesize the inputs")
+    parser.add_argument("--allow-brighter", action="store_true", help="accept inputs brighter than their references")
+    parser.add_argument("--overwrite", action="store_true", help="replace the run in DIR")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import torch
+
+    from adllie.photos.manifest import compute_digest
+    from adllie.photos.network_loading import list_weight_files
+    from adllie_arch.checkpoint import load_weights, read_state
+    from adllie_arch.errors import UserError
+    from adllie_arch.loading import get_network_config
+    from adllie_arch.registry import read_user_sources
+    from adllie_model.image_io.images import write_image
+    from adllie_model.runtime.device import choose_device
+    from adllie_model.training.data_record import build_data_record, read_data_records
+    from adllie_model.training.finetune.data import DataRoots, open_datasets
+    from adllie_model.training.finetune.held_out import draw_comparison, load_held_out_images
+    from adllie_model.training.finetune.output_directory import OutputDirectory
+    from adllie_model.training.finetune.recipe import FinetuneSettings
+    from adllie_model.training.finetune.run import FinetuneData, FinetuneRun
+
+    run_settings, run_device = build_from_arguments(FinetuneSettings, arguments), choose_device(arguments.device)
+    directory, weight_files = (
+        OutputDirectory(arguments.output, arguments.overwrite),
+        list_weight_files(arguments.weights),
+    )
+    directory.check_usable(weight_files, [arguments.root, *filter(None, [arguments.high])])
+    calibrated_pds = build_calibrated_pds(arguments.camera, arguments.iso)
     torch.manual_seed(run_settings.seed)  # `--set plus=true` initializes new layers
-    loaded = open_command_network(weights, settings)
+    loaded = open_command_network(arguments.weights, arguments.settings)
     network = _build_trainable_copy(loaded)
-    roots = DataRoots(root, high, clean, allow_brighter)
+    roots = DataRoots(arguments.root, arguments.high, arguments.clean, arguments.allow_brighter)
     training_set, held_out_set = open_datasets(roots, run_settings, network, calibrated_pds.profile, calibrated_pds.iso)
-    if camera and training_set.options.dataroot_lq and not network.has_defence:
+    if arguments.camera and training_set.options.dataroot_lq and not network.has_defence:
         raise UserError("--camera has no effect on pairs for a network without a defence: omit it, or add --clean")
     run_settings = dataclasses.replace(run_settings, hold_out=training_set.options.hold_out)
     records, record = read_data_records(weight_files), build_data_record(training_set.images)
@@ -153,7 +197,7 @@ def run(
         "--weights": _compute_weights_digest(network),
         "--set": json.dumps(metadata["network"]),
         "--import": compute_digest(sources) if (sources := read_user_sources()) else None,
-        "--camera or --iso": camera and json.dumps(describe_camera(calibrated_pds)),
+        "--camera or --iso": arguments.camera and json.dumps(describe_camera(calibrated_pds)),
         "its images": [record, bool(training_set.options.dataroot_lq)],
     }
     data = FinetuneData(training_set, load_held_out_images(held_out_set))

@@ -1,17 +1,11 @@
 """`adllie doctor`: reports the versions, the device, the state of the hook and the registered names."""
 
+import argparse
 import importlib
 import platform
 import subprocess
 import sys
 from pathlib import Path
-
-import torch
-
-from adllie_arch.errors import UserError
-from adllie_model.host.dependency import import_basicsr
-from adllie_model.runtime.acceleration import choose_tuning
-from adllie_model.runtime.device import choose_device
 
 
 def _is_hook_active() -> bool:
@@ -20,11 +14,22 @@ def _is_hook_active() -> bool:
     return subprocess.run([sys.executable, "-c", probe], check=False).returncode == 0
 
 
-def run() -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The command has no arguments."""
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import torch
+
+    from adllie_arch.errors import UserError
+    from adllie_model.host.dependency import import_basicsr
+    from adllie_model.runtime.acceleration import choose_tuning
+    from adllie_model.runtime.device import choose_device
+
     device = choose_device()
     device_name = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if device.type == "cuda" else "CPU"
     print(f"Python    {platform.python_version()}, PyTorch {torch.__version__}")
-    print(f"adllie    {Path(__file__).parents[2]}")
+    print(f"adllie    {Path(__file__).parents[1]}")
     print(f"device    {device_name}; training step: {choose_tuning('auto', device)}")
     inactive_status = "not active (ADLLIE_HOOK=0, or no adllie.pth): use `adllie train` and `adllie test`, or reinstall"
     print(f"hook      {'active' if _is_hook_active() else inactive_status}")

@@ -1,0 +1,63 @@
+"""`adllie ui`"""
+
+import argparse
+import importlib.util
+import os
+import sys
+import threading
+import webbrowser
+
+from adllie import console
+from adllie.argument_types import parse_non_negative_float
+from adllie.cli.shared_arguments import (
+    add_device_argument,
+    add_import_argument,
+    add_settings_argument,
+    add_weights_argument,
+    open_command_network,
+)
+
+
+def _parse_port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"'{text}' is not an integer from 0 to 65535")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--port", type=_parse_port, metavar="N", help="on 127.0.0.1; default: 7860, or else any free port"
+    )
+    parser.add_argument("--open", action="store_true", dest="open_browser", help="open the page in the default browser")
+    add_weights_argument(parser)
+    add_import_argument(parser)
+    add_settings_argument(parser)
+    add_device_argument(parser)
+    parser.add_argument("--memory", type=parse_non_negative_float, metavar="GB", help="memory budget of the network")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from adllie.ui.library import open_library
+    from adllie_arch.errors import UserError
+    from adllie_model.inference.engine import Engine
+
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+        raise UserError("the page requires a web server: run `pip install starlette uvicorn`")
+    from adllie.ui.server import HOST, open_listener, run_server
+
+    with open_listener(arguments.port) as listener:
+        engine = Engine(open_command_network(arguments.weights, arguments.settings), arguments.device, arguments.memory)
+        url = f"http://{HOST}:{listener.getsockname()[1]}/"
+        try:
+            with open_library(engine) as library, run_server(library, listener) as server_thread:
+                print(url, flush=True)
+                console.print_notice("open this address in a browser; Ctrl-C stops the server")
+                if arguments.open_browser:  # `webbrowser.open` may wait until the browser exits
+                    threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+                while server_thread.is_alive():
+                    server_thread.join(timeout=0.5)  # on Windows, signals do not interrupt a join
+        except SystemExit as signal_exit:
+            # A thread inside PyTorch cannot be interrupted, and would abort the interpreter's finalization.
+            sys.stderr.flush()
+            os._exit(signal_exit.code if isinstance(signal_exit.code, int) else 1)
+    raise UserError("the server stopped unexpectedly: see its error above")

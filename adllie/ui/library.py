@@ -173,8 +173,8 @@ class Library:
         decoded = decode_input(entry.source)
         (photo,) = decoded.photos
         entry.size, entry.is_raw = photo.pixels.shape[:2], photo.format == RAW_FORMAT
-        if photo.omitted_image_count:
-            entry.warning = f"{entry.source.name} has several images: only the primary one is used"
+        if photo.ignored:
+            entry.warning = f"{entry.source.name}: ignored its {', '.join(photo.ignored)}; keep the original"
         self._ensure_capacity(entry.owner, photo.pixels.nbytes + 6 * photo.pixels[..., 0].size)  # before the slow step
         self._prepare_preview(entry, photo)
         entry.restored = RestoredPhoto(decoded, self.engine, update_progress).map_edits(move_edit)

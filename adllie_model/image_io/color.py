@@ -1,16 +1,30 @@
 """Conversion between an image's color space and sRGB, in which the networks work."""
 
 import functools
+import re
 
 import imagecodecs
 import numpy as np
 
+from adllie_arch.errors import UserError
 from adllie_arch.layers.basic import LUMA_WEIGHTS
 from adllie_model.image_io.decoded_image import DecodedImage, ImageT
 from adllie_model.image_io.pixels import ColorMode, cmyk_to_rgb, from_unit_range, iterate_row_slices, to_unit_range
 
 _CMS_COLOR_SPACES = {"L": "gray", "RGB": "rgb", "CMYK": "cmyk"}
 _EPSILON = np.float32(1e-6)
+# ITU-T H.273's transfer functions that are far from sRGB's. The others are gammas of about 2.2.
+_HDR_TRANSFERS, _OTHER_TRANSFERS = {16: "HDR (PQ)", 18: "HDR (HLG)"}, {8: "linear", 9: "log", 10: "log"}
+_ICC_TRANSFER = re.compile(rb"cicp\0{4}.(.)", re.DOTALL)
+
+
+def check_transfer(image: DecodedImage) -> None:
+    """Raise UserError if the pixels are HDR, or have another transfer function that no ICC profile describes."""
+    match = _ICC_TRANSFER.search(image.profile or b"")
+    unsupported = _HDR_TRANSFERS if image.profile else _HDR_TRANSFERS | _OTHER_TRANSFERS
+    for transfer in match[1] if match else image.color_codes[1:]:
+        if name := unsupported.get(transfer):
+            raise UserError(f"its transfer function is {name}, which is not supported; export it as standard sRGB")
 
 
 def _transform_colors(

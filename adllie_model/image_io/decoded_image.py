@@ -45,7 +45,9 @@ class DecodedImage:
     suffix: str | None = None  # of the source file; it may not match `format`
     encoder_options: dict[str, Any] = dataclasses.field(default_factory=dict)  # valid only for `format`
     format_metadata: dict[str, Any] = dataclasses.field(default_factory=dict)  # IPTC and text; valid only for `format`
-    omitted_image_count: int = 0  # the file's images other than this one, which is the primary image
+    color_codes: tuple[int, ...] = ()  # ITU-T H.273's primaries and transfer function, if the file has them
+    stored_max_value: int | None = None  # the file's white level, if `pixels` is rescaled from it: 1023 for 10 bits
+    ignored: tuple[str, ...] = ()  # names of the file's contents that are neither applied nor written
 
     @property
     def color(self) -> np.ndarray:

@@ -18,7 +18,7 @@ from adllie_model.image_io.pixels import ColorMode, get_orientation_transform
 
 _HEADER_READERS = {b"IEND\xaeB`\x82": PngImagePlugin.PngImageFile, b"\xff\xd9": JpegImagePlugin.JpegImageFile}
 _HEADER_ERRORS = (OSError, SyntaxError, ValueError, EOFError, zlib.error)
-_PNG_ANIMATION_CHUNK = b"acTL"
+_PNG_FULL_DECODER_CHUNKS = (b"acTL", b"cICP")  # an animation, and a transfer function that may be HDR
 _PNG_EXIF_KEYWORDS = (b"exif\0", b"Raw profile type exif\0")  # ImageMagick stores EXIF in a text chunk
 _JPEG_FRAME_MARKERS, _JPEG_METADATA_MARKERS, _JPEG_SCAN_MARKER = b"\xc0\xc1\xc2", b"\xe1\xe2", 0xDA
 # A simple WebP file, or an extended one whose flags are at most alpha (0x10) and XMP (0x04).
@@ -40,7 +40,7 @@ def _parse_png_header(content: bytes) -> _Header | None:
             profile = zlib.decompressobj().decompress(compressed, MAX_METADATA_BYTES)
         elif chunk_type == b"eXIf":
             exif = content[start:end]
-        elif chunk_type == _PNG_ANIMATION_CHUNK or (
+        elif chunk_type in _PNG_FULL_DECODER_CHUNKS or (
             chunk_type in TEXT_CHUNKS and content.startswith(_PNG_EXIF_KEYWORDS, start)
         ):
             return None
@@ -80,7 +80,7 @@ def read_srgb_orientation(content: bytes) -> int | None:
     header = _parse_header(content)
     if header is None or header.color_mode == "CMYK" or get_effective_profile(header.color_mode, header.profile):
         return None
-    return get_orientation(header.exif)
+    return None if b"cicp" in (header.profile or b"") else get_orientation(header.exif)  # the tag may declare HDR
 
 
 def is_plain_png(content: bytes) -> bool:

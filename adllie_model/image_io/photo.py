@@ -20,6 +20,6 @@ def read_photo(path: Path) -> Photo:
     """Read an image file. The pixels are upright, and keep the file's color space and bit depth."""
     with add_path_to_errors(path), path.open("rb") as file:
         image = decode_file(file, path.suffix)
-    if image.omitted_image_count:
-        warnings.warn(f"{path} has {image.omitted_image_count + 1} images: only the primary one is used", stacklevel=2)
+    if image.ignored:
+        warnings.warn(f"{path}: ignored its {', '.join(image.ignored)}; keep the original", stacklevel=2)
     return Photo(**vars(image.replace_fields(suffix=path.suffix.lower())))

@@ -8,7 +8,7 @@ import numpy as np
 import pillow_heif
 import pytest
 import tifffile
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from adllie.cli import main
 from adllie_arch.errors import UserError
@@ -52,11 +52,72 @@ def test_avif_is_read_at_full_depth_and_keeps_color_codes(tmp_path, bits):
     assert b"nclx" + struct.pack(">HH", 12, 13) in (tmp_path / "b.avif").read_bytes()
 
 
+@pytest.mark.parametrize("bits", [10, 12])
+@pytest.mark.parametrize(("channel_count", "is_opaque"), [(1, False), (2, False), (3, False), (4, False), (4, True)])
+def test_deep_avif_keeps_depth_alpha_and_metadata(tmp_path, bits, channel_count, is_opaque):
+    levels = np.dstack([PIXELS, PIXELS[..., 1]]).astype(np.uint16) // 4 + 3
+    levels[..., 3] |= (2**bits - 1) * is_opaque
+    content = imagecodecs.avif_encode(levels[..., :channel_count].copy(), 100, bitspersample=bits, speed=10)
+    (tmp_path / "a.avif").write_bytes(content)
+    metadata = {"profile": imagecodecs.cms_profile("adobergb"), "xmp": b"<x>label</x>"}
+    photo = read_photo(tmp_path / "a.avif").replace_fields(exif=make_exif(6), **metadata)
+    photo.save(tmp_path / "b.avif")
+    result = read_photo(tmp_path / "b.avif")
+    assert (result.stored_max_value, result.profile, result.xmp) == (2**bits - 1, *metadata.values())
+    assert Image.open(tmp_path / "b.avif").getexif()[ExifTags.Base.Orientation] == 6
+    assert np.abs(result.color.astype(int) - photo.color).mean() < 200
+    assert len(np.unique(result.color)) > len(np.unique(photo.color >> 8))
+    np.testing.assert_allclose(result.alpha, photo.alpha, atol=600)
+
+
+def write_color_codes(path, transfer):
+    if path.suffix == ".avif":
+        path.write_bytes(imagecodecs.avif_encode(PIXELS, 90, primaries=9, transfer=transfer, speed=10))
+    elif path.suffix == ".heic":
+        Image.fromarray(PIXELS).save(path, save_nclx_profile=True, transfer_characteristics=transfer)
+    else:
+        (info := PngImagePlugin.PngInfo()).add(b"cICP", codes := bytes([9, transfer, 0, 1]))
+        profile = imagecodecs.cms_profile("srgb") + b"cicp\0\0\0\0" + codes if path.suffix != ".png" else None
+        Image.fromarray(PIXELS).save(path, pnginfo=info, icc_profile=profile)
+
+
+@pytest.mark.parametrize("suffix", [".avif", ".heic", ".png", ".jpg", ".tif"])
+@pytest.mark.parametrize(("transfer", "name"), [(16, "PQ"), (18, "HLG")])
+def test_hdr_photo_is_refused(tmp_path, suffix, transfer, name):
+    write_color_codes(path := tmp_path / f"a{suffix}", transfer)
+    for read in (read_photo, lambda path: decode_image(path.read_bytes(), path)):
+        with pytest.raises(UserError, match=name):
+            read(path)
+    write_color_codes(path, 13)
+    np.testing.assert_allclose(read_photo(path), PIXELS, atol=10)
+
+
+def test_linear_transfer_is_refused_and_linear_gamma_is_named(tmp_path):
+    write_color_codes(tmp_path / "a.avif", 8)
+    with pytest.raises(UserError, match="linear"):
+        read_photo(tmp_path / "a.avif")
+    (info := PngImagePlugin.PngInfo()).add(b"gAMA", struct.pack(">I", 100_000))
+    Image.fromarray(PIXELS).save(tmp_path / "a.png", pnginfo=info)
+    with pytest.warns(UserWarning, match="gamma of 1"):
+        read_photo(tmp_path / "a.png")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("suffix", [".jpg", ".heic", ".avif"])
+def test_dropped_gain_map_and_motion_video_are_named(tmp_path, suffix):
+    xmp = b'<x xmlns:hdrgm="http://ns.adobe.com/hdr-gain-map/1.0/" hdrgm:Version="1.0"/>'
+    Image.fromarray(PIXELS).save(path := tmp_path / f"a{suffix}", xmp=xmp)
+    path.write_bytes(path.read_bytes() + b"\0\0\0\x18mpvd\0\0\0\x10ftypmp42\0\0\0\0")
+    with pytest.warns(UserWarning, match="ignored its HDR gain map, motion video"):
+        read_photo(path).save(tmp_path / f"b{suffix}")
+    assert read_photo(tmp_path / f"b{suffix}").ignored == ()
+
+
 def test_primary_heic_image_is_read(tmp_path):
     images = pillow_heif.from_pillow(Image.new("RGB", (16, 16)))
     images.add_from_pillow(Image.fromarray(PIXELS))
     images.save(tmp_path / "a.heic", primary_index=1, quality=95)
-    with pytest.warns(UserWarning, match=r"a\.heic has 2 images"):
+    with pytest.warns(UserWarning, match=r"a\.heic: ignored its secondary images"):
         np.testing.assert_allclose(read_photo(tmp_path / "a.heic"), PIXELS, atol=8)
 
 
@@ -69,7 +130,7 @@ def test_first_view_of_stereo_mpo_is_read(tmp_path):
     )
     (tmp_path / "a.MPO").write_bytes(content)
     assert open_store(tmp_path).list_entries() == [("a", "a.MPO")]
-    with pytest.warns(UserWarning, match="has 2 images"):
+    with pytest.warns(UserWarning, match="secondary images"):
         np.testing.assert_array_equal(read_photo(tmp_path / "a.MPO"), Image.open(file))
 
 

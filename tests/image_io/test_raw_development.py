@@ -35,11 +35,15 @@ def build_gain_map(area, gains, pitch=2, plane_count=1):
     gains = np.asarray(gains, ">f4")
     spacing = [1 / max(count - 1, 1) for count in gains.shape]
     block = struct.pack(">10I4dI", *area, 0, plane_count, pitch, pitch, *gains.shape, *spacing, 0, 0, 1)
-    return struct.pack(">4I", 9, 0x01030000, 0, len(block) + gains.nbytes) + block + gains.tobytes()
+    return build_opcode(9, block + gains.tobytes())
 
 
-def build_opcode_tags(*opcodes):
-    return {Tag.OpcodeList2: (TiffTags.UNDEFINED, struct.pack(">I", len(opcodes)) + b"".join(opcodes))}
+def build_opcode(identifier, block=b"", flags=0):
+    return struct.pack(">4I", identifier, 0x01030000, flags, len(block)) + block
+
+
+def build_opcode_tags(*opcodes, tag=Tag.OpcodeList2):
+    return {tag: (TiffTags.UNDEFINED, struct.pack(">I", len(opcodes)) + b"".join(opcodes))}
 
 
 @pytest.mark.parametrize("name", [*PATTERNS, "linear"])
@@ -179,8 +183,7 @@ def test_gain_maps_correct_lens_shading(tmp_path):
         falloff[top::2, left::2] = (1 + index * rows + columns / 2)[top::2, left::2]
         opcodes.append(build_gain_map((top, left, height, width), [[1, 1.25, 1.5], np.array([1, 1.25, 1.5]) + index]))
     values = (expose_sensor(fill_scene(COLOR, height, width)) - 512) / falloff + 512
-    unknown_opcode = struct.pack(">4I", 99, 0x01030000, 1, 4) + bytes(4)
-    path = write_dng(tmp_path / "a.dng", values, raw_tags=build_opcode_tags(unknown_opcode, *opcodes))
+    path = write_dng(tmp_path / "a.dng", values, raw_tags=build_opcode_tags(*opcodes))
     np.testing.assert_allclose(read_linear(path), fill_scene(COLOR, height, width), atol=1e-3)
 
 
@@ -204,3 +207,61 @@ def test_file_without_color_matrix_is_developed_by_libraw(tmp_path):
     path = write_dng(tmp_path / "a.dng", expose_sensor(fill_scene(0.2)), main_tags=tags)
     assert read_sensor_image(path).camera_to_srgb is None
     np.testing.assert_allclose(read_linear(path), 0.2, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["map", "radial"])
+def test_shading_after_demosaicing_is_corrected_inside_the_crop(tmp_path, kind):
+    rows, columns = np.mgrid[:120, :160] + 0.5
+    if kind == "map":
+        falloff = 1 + rows / 120 + columns / 320
+        opcode = build_gain_map((0, 0, 120, 160), [[1, 1.5], [2, 2.5]], pitch=1, plane_count=3)
+    else:
+        squares = ((rows - 60) ** 2 + (columns - 40) ** 2) / (60**2 + 120**2)
+        falloff, opcode = 1 + squares + squares**2 / 2, build_opcode(3, struct.pack(">7d", 1, 0.5, 0, 0, 0, 0.25, 0.5))
+    tags = build_opcode_tags(opcode, tag=Tag.OpcodeList3)
+    tags |= {Tag.DefaultCropOrigin: to_integers([30, 20]), Tag.DefaultCropSize: to_integers([120, 90])}
+    path = write_dng(tmp_path / "a.dng", expose_sensor(COLOR / falloff[..., None]), raw_tags=tags)
+    np.testing.assert_allclose(read_linear(path), fill_scene(COLOR, 90, 120), atol=1e-3)
+
+
+@pytest.mark.parametrize(("origin", "size"), [((0, 8), (60, 40)), (None, (50, 30)), ((10, 0), (50, 48))])
+def test_default_crop_may_reach_an_edge(tmp_path, origin, size):
+    values = expose_sensor(np.random.default_rng(0).random((48, 60, 3)) / 3)
+    tags = {Tag.DefaultCropSize: to_integers(size)} | ({Tag.DefaultCropOrigin: to_integers(origin)} if origin else {})
+    left, top = origin or (0, 0)
+    expected = read_linear(write_dng(tmp_path / "a.dng", values))[top:, left:][: size[1], : size[0]]
+    np.testing.assert_array_equal(read_linear(write_dng(tmp_path / "b.dng", values, raw_tags=tags)), expected)
+
+
+def test_black_level_varies_by_row_column_and_tile(tmp_path):
+    by_row, by_column = np.linspace(-20, 30, 48), np.linspace(25, -10, 60)
+    tile = np.random.default_rng(0).integers(490, 530, (4, 4))
+    values = expose_sensor(fill_scene(0.01)) - 512 + np.tile(tile, (12, 15)) + by_row[:, None] + by_column
+    tags = {
+        Tag.BlackLevelDeltaV: to_rationals(by_row, TiffTags.SIGNED_RATIONAL),
+        Tag.BlackLevelDeltaH: to_rationals(by_column, TiffTags.SIGNED_RATIONAL),
+    }
+    path = write_dng(tmp_path / "a.dng", values, black_level=tile, raw_tags=tags)
+    np.testing.assert_allclose(read_linear(path), 0.01, rtol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"pattern": np.kron(RGGB, np.ones((2, 2), int))}, "quad Bayer"),
+        ({"pattern": np.kron(RGGB, np.ones((3, 3), int))}, "CFAPattern"),
+        ({"raw_tags": {Tag.CFALayout: to_integers(2)}}, "CFALayout"),
+        ({"raw_tags": {Tag.RowInterleaveFactor: to_integers(2)}}, "RowInterleave"),
+        ({"raw_tags": build_opcode_tags(build_opcode(12), tag=Tag.OpcodeList1)}, "opcode 12 of its OpcodeList1"),
+    ],
+)
+def test_unsupported_layout_or_required_opcode_is_refused(tmp_path, options, name):
+    with pytest.raises(UserError, match=name):
+        read_photo(write_dng(tmp_path / "a.dng", np.full((24, 24), 900), **options))
+
+
+def test_ignored_opcodes_and_rendering_tags_are_named(tmp_path):
+    tags = build_opcode_tags(build_opcode(1), build_opcode(99, flags=1), tag=Tag.OpcodeList3)
+    tags |= {Tag.ProfileToneCurve: (TiffTags.FLOAT, (0, 0, 0.5, 0.7, 1, 1)), 51125: to_rationals([0, 0, 1, 1])}
+    with pytest.warns(UserWarning, match="its ProfileToneCurve, lens distortion correction, optional opcode 99;"):
+        read_photo(write_dng(tmp_path / "a.dng", np.full((24, 24), 900), raw_tags=tags))

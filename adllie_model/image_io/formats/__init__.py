@@ -9,7 +9,7 @@ import numpy as np
 
 from adllie_arch.errors import UserError
 from adllie_model.files import open_atomic
-from adllie_model.image_io.color import to_srgb
+from adllie_model.image_io.color import check_transfer, to_srgb
 from adllie_model.image_io.decoded_image import DecodedImage, InvalidImageError
 from adllie_model.image_io.exif import get_orientation
 from adllie_model.image_io.formats.camera_raw import RAW_SIGNATURE, RAW_SUFFIXES, read_raw
@@ -18,6 +18,12 @@ from adllie_model.image_io.metadata import remove_stale_metadata
 from adllie_model.image_io.pixels import apply_orientation, from_unit_range, to_unit_range, undo_orientation
 
 _SIGNATURE_LENGTH = 48
+# Data beside the primary image, by the XMP namespaces, HEIF item types and box headers that show it.
+_AUXILIARY_MARKERS = {
+    "HDR gain map": (b"/hdr-gain-map/", b"/HDRGainMap/", b"aux:hdrgainmap", b"iso:ts:21496", b"\0\0tmap"),
+    "depth map": (b"/depthmap/", b"/depthData/", b"hevc:2015:auxid:2", b"auxiliary:depth"),
+    "motion video": (b"ftypmp4", b"ftypiso", b"ftypqt "),
+}
 
 
 class Format(NamedTuple):
@@ -34,7 +40,7 @@ FORMATS = {
     "webp": Format("common", rb"RIFF....WEBP", ".webp", "alpha exif"),
     "bmp": Format("common", rb"BM", ".bmp", "L alpha"),
     "netpbm": Format("common", rb"P[2356]\s", ".ppm .pgm", "L uint16"),
-    "avif": Format("avif", rb"....ftyp(avi[fs]|m[is]f1(....){1,8}avi[fs])", ".avif", "L alpha exif"),
+    "avif": Format("avif", rb"....ftyp(avi[fs]|m[is]f1(....){1,8}avi[fs])", ".avif", "L alpha uint16 exif"),
     "heif": Format("heif", rb"....ftyp(he..|m[is]f1)", ".heic .heif .hif", "L alpha premultiplied uint16 exif"),
 }
 SUFFIXES = {suffix: name for name, spec in FORMATS.items() for suffix in spec.suffixes.split()}
@@ -72,6 +78,12 @@ def decode_file(file: BinaryIO, suffix: str = "") -> DecodedImage:
     except Exception as error:  # each decoder raises its own exception types for corrupt data
         cause = getattr(error, "strerror", None) or f"it is damaged ({str(error).strip() or type(error).__name__})"
         raise InvalidImageError(f"{cause}; check the file") from error
+    check_transfer(image)
+    if format_name in ("jpeg", "avif", "heif"):
+        file.seek(0)
+        content = file.read()
+        names = (name for name, markers in _AUXILIARY_MARKERS.items() if any(marker in content for marker in markers))
+        image = image.replace_fields(ignored=(*image.ignored, *names))
     pixels = apply_orientation(image.pixels, get_orientation(image.exif))
     return image.replace_fields(pixels=pixels, format=image.format or format_name)
 
@@ -93,7 +105,7 @@ def _convert_for_format(image: DecodedImage, format_name: str) -> DecodedImage:
         mode = "L" if image.color_mode == "L" and "L" in features else "RGB"
         srgb = from_unit_range(to_unit_range(to_srgb(image)[..., : len(mode)]), image.pixels.dtype)
         image = image.replace_fields(
-            pixels=np.dstack([srgb, image.alpha]), color_mode=mode, premultiplied=False, profile=None
+            pixels=np.dstack([srgb, image.alpha]), color_mode=mode, premultiplied=False, profile=None, color_codes=()
         )
     channel_count = None if format_name == "tiff" else len(image.color_mode) + ("alpha" in features)
     pixels = image.pixels[..., :channel_count]

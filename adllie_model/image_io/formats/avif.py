@@ -1,6 +1,7 @@
-"""AVIF. Pillow handles metadata and 8-bit pixels, and imagecodecs reads 10-bit and 12-bit pixels."""
+"""AVIF. Pillow handles metadata and 8-bit pixels, and imagecodecs handles 10-bit and 12-bit pixels."""
 
 import re
+import struct
 from typing import BinaryIO
 
 import imagecodecs
@@ -16,6 +17,8 @@ _QUALITY, _SPEED = 90, 8
 # Pillow exposes neither of these boxes.
 _CODEC_FLAGS = re.compile(rb"\0\0\0.av1C\x81.(.)", re.DOTALL)
 _COLOR_CODES = re.compile(rb"(?<=\0\0\0\x13colrnclx)....", re.DOTALL)  # the primaries and the transfer function
+# The properties that describe the coded pixels. Their sizes do not depend on the bit depth.
+_CODING_BOXES = (rb"\0\0\0\x14ispe.{12}", rb"\0\0\0\x0epixi.{6}", rb"\0\0\0\x10pixi.{8}", rb"\0\0\0\x0cav1C.{4}")
 _HIGH_BIT_DEPTH, _TWELVE_BITS = 0x40, 0x20
 
 
@@ -27,10 +30,12 @@ def read_avif(file: BinaryIO) -> DecodedImage:
     content = file.read()
     flags = max((match[0] & (_HIGH_BIT_DEPTH | _TWELVE_BITS) for match in _CODEC_FLAGS.findall(content)), default=0)
     if flags and (levels := np.atleast_3d(imagecodecs.avif_decode(content))).dtype == np.uint16:
-        pixels = from_unit_range(levels / np.float32(4095 if flags & _TWELVE_BITS else 1023), levels.dtype)
-        image = image.replace_fields(pixels=pixels, color_mode="L" if pixels.shape[2] < 3 else "RGB")
-    color_codes = _COLOR_CODES.search(content)
-    return image.replace_fields(encoder_options={"color_codes": color_codes[0]} if color_codes else {})
+        max_value = 4095 if flags & _TWELVE_BITS else 1023
+        pixels = from_unit_range(levels / np.float32(max_value), levels.dtype)
+        color_mode = "L" if pixels.shape[2] < 3 else "RGB"
+        image = image.replace_fields(pixels=pixels, color_mode=color_mode, stored_max_value=max_value)
+    match = _COLOR_CODES.search(content)
+    return image.replace_fields(color_codes=struct.unpack(">2H", match[0]) if match else ())
 
 
 class _TypedExif(Image.Exif):
@@ -40,12 +45,45 @@ class _TypedExif(Image.Exif):
         return exif.serialize_tags(self)
 
 
-def write_avif(image: DecodedImage) -> bytes:
+def _encode_8_bits(image: DecodedImage) -> bytes:
     # Pillow moves the orientation into the container and serializes the other tags again, so they must be valid.
     tags = _TypedExif()
     tags.update(exif.get_writable_entries(exif.parse_tags(image.exif)))
     subsampling = "4:0:0" if image.pixels.shape[2] == 1 else "4:4:4"
-    content = encode_with_pillow(
+    return encode_with_pillow(
         image.replace_fields(exif=None), "AVIF", quality=_QUALITY, speed=_SPEED, subsampling=subsampling, exif=tags
     )
-    return _COLOR_CODES.sub(lambda match: image.encoder_options.get("color_codes", match[0]), content, count=1)
+
+
+def _list_extent_offsets(content: bytes) -> range:
+    """Return where libavif's `iloc` box has the offset and length of each item: color, any alpha, then metadata."""
+    start = content.index(b"iloc") + 12
+    return range(start + 6, start + 14 * int.from_bytes(content[start - 2 : start], "big"), 14)
+
+
+def _encode_16_bits(image: DecodedImage) -> bytes:
+    """Encode 10 or 12 bits. imagecodecs writes no metadata, so its items replace those of a Pillow file of 1 pixel."""
+    bit_depth = 12 if (image.stored_max_value or 0) > 1023 else 10
+    pixels = image.pixels[..., [0, 0, 0, 1]] if image.pixels.shape[2] == 2 else image.pixels
+    levels = np.rint(pixels * np.float32((2**bit_depth - 1) / 65535)).astype(np.uint16, order="C")
+    coded = bytes(
+        imagecodecs.avif_encode(levels, _QUALITY, speed=_SPEED, bitspersample=bit_depth, pixelformat="444", matrix=6)
+    )
+    extent_offsets, data_offset = _list_extent_offsets(coded), coded.index(b"mdat") - 4
+    channel_count = 4 if len(extent_offsets) > 1 else min(pixels.shape[2], 3)  # libavif omits an opaque alpha
+    header = _encode_8_bits(image.replace_fields(pixels=np.zeros((1, 1, channel_count), np.uint8)))
+    content = bytearray(re.sub(b"MA1[AB]", b"miaf", header[:48]) + header[48:])  # these brands exclude 12 bits
+    for box in (re.compile(pattern, re.DOTALL) for pattern in _CODING_BOXES):
+        for match, replacement in zip(box.finditer(header), box.findall(coded, 0, data_offset), strict=False):
+            content[match.start() : match.end()] = replacement
+    for target, source in zip(_list_extent_offsets(header), extent_offsets, strict=False):
+        offset, length = struct.unpack_from(">2I", coded, source)
+        struct.pack_into(">2I", content, target, len(header) + offset - data_offset, length)
+    return bytes(content) + coded[data_offset:]
+
+
+def write_avif(image: DecodedImage) -> bytes:
+    content = _encode_8_bits(image) if image.pixels.dtype == np.uint8 else _encode_16_bits(image)
+    if image.color_codes:
+        return _COLOR_CODES.sub(lambda _: struct.pack(">2H", *image.color_codes), content, count=1)
+    return content

@@ -36,7 +36,7 @@ def _build_srgb_profile() -> bytes:
 
 def read_raw(file: BinaryIO) -> DecodedImage:
     with open_raw(file) as (raw, tags):
-        pixels = develop_raw(raw, tags)
+        pixels, ignored = develop_raw(raw, tags)
         is_color = pixels.shape[2] > 1
         return DecodedImage(
             pixels,
@@ -46,4 +46,5 @@ def read_raw(file: BinaryIO) -> DecodedImage:
             xmp=build_xmp(tags),
             dpi=_DPI,
             format=RAW_FORMAT,
+            ignored=tuple(dict.fromkeys(ignored)),
         )

@@ -52,12 +52,12 @@ def write_bmp(image: DecodedImage) -> bytes:
 def read_netpbm(file: BinaryIO) -> DecodedImage:
     image = PpmImagePlugin.PpmImageFile(file)
     arguments = image.tile[0][3]
-    max_value = arguments[-1] if isinstance(arguments, tuple) else 255
-    if image.mode != "RGB" or max_value < 256:
-        return from_pillow(image)
+    max_value = arguments[-1] if isinstance(arguments, tuple) else None  # Pillow does not rescale 255 and 65535
+    if image.mode != "RGB" or (max_value or 0) < 256:
+        return from_pillow(image).replace_fields(stored_max_value=max_value)
     check_size(*image.size)
     file.seek(0)
-    return DecodedImage(_import_opencv_codecs().decode_rgb(file.read()))
+    return DecodedImage(_import_opencv_codecs().decode_rgb(file.read()), stored_max_value=max_value)
 
 
 def write_netpbm(image: DecodedImage) -> bytes:

@@ -31,6 +31,7 @@ def read_heif(file: BinaryIO) -> DecodedImage:
     image = images[images.primary_index]
     check_size(*image.size)
     pillow_heif.set_orientation(image.info)  # resets the tag, as the decoder has already applied it
+    nclx = image.info.get("nclx_profile")
     return DecodedImage(
         np.atleast_3d(np.array(image))[:, : image.size[0]],
         "RGB" if image.mode.startswith("RGB") else "L",
@@ -39,7 +40,8 @@ def read_heif(file: BinaryIO) -> DecodedImage:
         exif=image.info.get("exif"),
         xmp=image.info.get("xmp"),
         encoder_options={key: image.info[key] for key in _PRESERVED_KEYS if image.info.get(key)},
-        omitted_image_count=len(images) - 1,
+        color_codes=(nclx["color_primaries"], nclx["transfer_characteristics"]) if nclx else (),
+        ignored=("secondary images",) if len(images) > 1 else (),
     )
 
 

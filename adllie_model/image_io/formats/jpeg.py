@@ -51,12 +51,12 @@ def _read_xmp(image: JpegImagePlugin.JpegImageFile) -> tuple[bytes | None, list[
     return standard, [_make_segment(_APP1, _EXTENDED_XMP + payload) for payload in linked]
 
 
-def _count_other_views(image: JpegImagePlugin.JpegImageFile) -> int:
-    """Count the stereo or multi-angle views after the first. Gain maps and previews have other types."""
+def _has_other_views(image: JpegImagePlugin.JpegImageFile) -> bool:
+    """Return True for stereo or multi-angle views after the first. Gain maps and previews have other types."""
     with contextlib.suppress(*PARSE_ERRORS):
         entries = (image._getmp() or {})[_MP_ENTRIES]
-        return sum(entry["Attribute"]["MPType"].startswith("Multi-Frame") for entry in entries[1:])
-    return 0
+        return any(entry["Attribute"]["MPType"].startswith("Multi-Frame") for entry in entries[1:])
+    return False
 
 
 def read_jpeg(file: BinaryIO) -> DecodedImage:
@@ -67,7 +67,7 @@ def read_jpeg(file: BinaryIO) -> DecodedImage:
     return from_pillow(image).replace_fields(
         xmp=packet,
         format_metadata={"segments": segments, "comment": image.info.get("comment")},
-        omitted_image_count=_count_other_views(image),
+        ignored=("secondary images",) if _has_other_views(image) else (),
     )
 
 

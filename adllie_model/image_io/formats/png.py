@@ -17,6 +17,7 @@ _XMP_KEYWORD = "XML:com.adobe.xmp"
 _RAW_PROFILE = "Raw profile type "  # ImageMagick's keywords for metadata blocks, which it stores as hexadecimal text
 _EXIF_KEYWORDS = ("exif", _RAW_PROFILE + "exif")
 _BIT_DEPTH_OFFSET, _HEADER_END = 24, 33
+_SRGB_GAMMA = 1 / 2.2
 _COMPRESSION_LEVEL = 3  # on photos, higher levels are 3x slower and only a few percent smaller
 
 
@@ -78,9 +79,12 @@ def read_png(file: BinaryIO) -> DecodedImage:
         for chunk_type, start, end in list_chunks(content)
         if chunk_type in TEXT_CHUNKS + _COLOR_CHUNKS
     ]
-    texts = dict(png.text)
+    texts, color_codes = dict(png.text), tuple(dict(chunks).get(b"cICP", b"")[:2])
+    gamma = None if image.profile or color_codes or "srgb" in png.info else png.info.get("gamma")
     return image.replace_fields(
         xmp=image.xmp if isinstance(image.xmp, bytes) else _read_xmp(texts),  # a str is a text chunk named xmp
+        color_codes=color_codes,
+        ignored=(f"gamma of {gamma:g}",) if gamma and abs(gamma - _SRGB_GAMMA) > 0.15 else (),
         encoder_options={"chunks": [chunk for chunk in chunks if chunk[0] in _COLOR_CHUNKS]},
         format_metadata={"chunks": _select_text_chunks([chunk for chunk in chunks if chunk[0] in TEXT_CHUNKS], texts)},
     )

@@ -111,6 +111,7 @@ def read_tiff(file: BinaryIO) -> DecodedImage:
             xmp=xmp,
             dpi=page.get_resolution(tifffile.RESUNIT.INCH) if has_dpi else None,
             encoder_options=options,
+            stored_max_value=2**page.bitspersample - 1 if 8 < page.bitspersample < 16 else None,
             format_metadata={"blocks": {tag: remove_photoshop_previews(block) for tag, block in blocks.items()}},
         )
 

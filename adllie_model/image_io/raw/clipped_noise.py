@@ -42,7 +42,7 @@ def _estimate_noise_std(plane: np.ndarray) -> float:
 
 def restore_clipped_noise(sensor: SensorImage) -> SensorImage:
     """Rescale the values in place, to make room below black, and return `sensor` with the new levels."""
-    if sensor.values.ndim != 2 or sensor.black_levels.any():
+    if sensor.values.ndim != 2 or any(tile.any() for tile in sensor.black_tiles):
         return sensor
     period = len(sensor.channel_indices)
     planes = [sensor.values[row::period, column::period] for row, column in np.ndindex(period, period)]
@@ -62,5 +62,8 @@ def restore_clipped_noise(sensor: SensorImage) -> SensorImage:
         if std:
             plane[is_zero] = np.rint((_THRESHOLD + std * (quantile - density / zero_fraction) + pedestal) * scale)
     return dataclasses.replace(
-        sensor, black_levels=np.full(4, float(pedestal * scale)), white_level=(sensor.white_level + pedestal) * scale
+        sensor,
+        black_levels=np.full(4, float(pedestal * scale)),
+        white_level=(sensor.white_level + pedestal) * scale,
+        black_terms=None,
     )

@@ -13,9 +13,9 @@ from adllie_arch.errors import UserError
 from adllie_model.image_io.pixels import apply_orientation, from_unit_range, iterate_row_slices
 from adllie_model.image_io.raw.clipped_noise import restore_clipped_noise
 from adllie_model.image_io.raw.curves import apply_soft_gain, encode_srgb
+from adllie_model.image_io.raw.dng import GainMap, apply_gain_map, list_rendering_tags, parse_opcodes, sum_tiles
 from adllie_model.image_io.raw.float_dng import is_float_dng
-from adllie_model.image_io.raw.gain_maps import apply_gain_map, parse_gain_maps
-from adllie_model.image_io.raw.sensor import SensorImage, describe_sensor, get_active_area_offset, normalize_gains
+from adllie_model.image_io.raw.sensor import SensorImage, describe_sensor, normalize_gains
 from adllie_model.image_io.raw.tags import RawTags
 
 _Tag = ExifTags.Base
@@ -39,7 +39,7 @@ def _has_plain_layout(raw: Any, sensor: SensorImage) -> bool:
     return has_known_color and not is_rotated and (_Tag.DNGVersion in sensor.tags.main or not is_proprietary)
 
 
-def _balance_values(raw: Any, sensor: SensorImage) -> tuple[int, int]:
+def _balance_values(raw: Any, sensor: SensorImage, gain_maps: list[GainMap]) -> tuple[int, int]:
     """Overwrite the sensor's values with white-balanced ones, and return their black level and their range above it."""
     values, indices, black_levels = np.atleast_3d(sensor.values), sensor.channel_indices, sensor.black_levels
     ranges = sensor.white_level - black_levels
@@ -53,12 +53,10 @@ def _balance_values(raw: Any, sensor: SensorImage) -> tuple[int, int]:
     saturation = saturation if _MIN_SATURATION < saturation < 1 else 1
     pedestal = float(np.clip(((black_levels - values.min()) * gains)[indices].max(), 0, _MAX_PEDESTAL))
     scale = int(_MAX_VALUE / (1 + pedestal))
-    gain_maps, (top, left) = parse_gain_maps(sensor.tags), get_active_area_offset(raw, sensor.tags)
-    indices = indices[:, np.arange(values.shape[1]) % len(indices)]
-    row_black_levels, row_gains = black_levels.astype(np.float32)[indices], gains.astype(np.float32)[indices]
+    top, left = sensor.origin
     for rows in iterate_row_slices(values):
-        pattern_rows = np.arange(len(values))[rows] % len(indices)
-        strip = (values[rows] - row_black_levels[pattern_rows]) * row_gains[pattern_rows]
+        strip = values[rows] - sum_tiles(sensor.black_tiles, values.shape, rows)
+        strip *= sum_tiles([gains[indices]], values.shape, rows)
         for gain_map in gain_maps:
             apply_gain_map(strip, gain_map, (top + rows.start, left), values.shape)
         strip = np.rint(np.minimum(strip, np.float32(saturation)) * scale + (_MAX_VALUE - scale)).clip(0, _MAX_VALUE)
@@ -79,29 +77,48 @@ def _demosaic_values(raw: Any) -> np.ndarray:
     )
 
 
-def _crop_borders(pixels: np.ndarray, sizes: Any) -> np.ndarray:
-    """Crop to the area of the camera's JPEG, if the file gives a valid one."""
-    top, left = max(sizes.crop_top_margin - sizes.top_margin, 0), max(sizes.crop_left_margin - sizes.left_margin, 0)
-    cropped = pixels[top : top + sizes.crop_height, left : left + sizes.crop_width]
-    is_valid = pixels.shape[:2] == (sizes.height, sizes.width) and cropped.size
-    return cropped if is_valid and cropped.shape[:2] == (sizes.crop_height, sizes.crop_width) else pixels
+def _get_crop(sensor: SensorImage, sizes: Any, shape: tuple[int, ...]) -> tuple[slice, slice]:
+    """Return the area of the camera's JPEG in demosaiced pixels of `shape`, or everything if the file gives none."""
+    origin, size = (sensor.tags.get_numbers(tag)[::-1] for tag in (_Tag.DefaultCropOrigin, _Tag.DefaultCropSize))
+    stored_shape = np.array([sizes.height, sizes.width])
+    if _Tag.DNGVersion in sensor.tags.main and size.size == 2:  # LibRaw ignores a crop that reaches an edge
+        start = (origin if origin.size == 2 else np.zeros(2)) - sensor.origin
+        bounds = np.array([start, start + size]).clip(0, stored_shape) * shape[:2] / stored_shape  # DefaultScale
+    else:
+        start = np.maximum([sizes.crop_top_margin - sizes.top_margin, sizes.crop_left_margin - sizes.left_margin], 0)
+        is_resampled = shape[:2] != (sizes.height, sizes.width)
+        bounds = np.array([start, start + (0 if is_resampled else np.array([sizes.crop_height, sizes.crop_width]))])
+    (top, left), (bottom, right) = np.rint(bounds).astype(int)
+    is_valid = top < bottom <= shape[0] and left < right <= shape[1]
+    return (slice(top, bottom), slice(left, right)) if is_valid else (slice(0, None), slice(0, None))
 
 
-def develop_raw(raw: Any, tags: RawTags) -> np.ndarray:
-    """Return upright uint16 sRGB, (H, W, 3) or monochrome (H, W, 1). It overwrites the values of `raw`."""
+def develop_raw(raw: Any, tags: RawTags) -> tuple[np.ndarray, list[str]]:
+    """Return upright uint16 sRGB, (H, W, 3) or (H, W, 1), and the names of ignored tags. It overwrites `raw`."""
     sensor, sizes = describe_sensor(raw, tags), raw.sizes
-    if _has_plain_layout(raw, sensor):
-        black_level, scale = _balance_values(raw, restore_clipped_noise(sensor))
+    is_plain, size = _has_plain_layout(raw, sensor), sensor.values.shape[:2]
+    ignored = list_rendering_tags(tags) + parse_opcodes(tags, 1, None)[1]
+    mosaic_maps, ignored_opcodes = parse_opcodes(tags, 2, size if is_plain else None)
+    if is_plain:
+        black_level, scale = _balance_values(raw, restore_clipped_noise(sensor), mosaic_maps)
         pixels, matrix = _demosaic_values(raw), sensor.camera_to_srgb
     else:
+        ignored += ["BlackLevelDelta"] if any(term.any() for term in sensor.black_tiles[1:]) else []
         black_level, scale = 0, _MAX_VALUE
         pixels, matrix = raw.postprocess(use_camera_wb=True, **_LINEAR_OUTPUT), None
-    pixels = _crop_borders(pixels, sizes)
+    color_maps, later_opcodes = parse_opcodes(tags, 3, size if is_plain and pixels.shape[:2] == size else None)
+    crop = _get_crop(sensor, sizes, pixels.shape)
+    pixels, top, left = pixels[crop], sensor.origin[0] + crop[0].start, sensor.origin[1] + crop[1].start
     baseline_ev = tags.get_numbers(_Tag.BaselineExposure)[:1].sum()
     gain = 2 ** float(np.clip(baseline_ev + _BASELINE_OFFSET_EV, _MIN_EV, _MAX_EV))
     srgb = np.empty(pixels.shape, np.uint16)
     for rows in iterate_row_slices(pixels):
         linear = (pixels[rows] - np.float32(black_level)) / scale
+        for gain_map in color_maps:
+            apply_gain_map(linear, gain_map, (top + rows.start, left), size)
+        linear = np.minimum(linear, 1)  # unequal gains would tint saturated highlights
         linear = linear if matrix is None else linear @ matrix.T.astype(np.float32)
         srgb[rows] = from_unit_range(encode_srgb(apply_soft_gain(linear.clip(0, 1), gain)), srgb.dtype)
-    return apply_orientation(srgb, _ORIENTATIONS[sizes.flip % len(_ORIENTATIONS)])
+    return apply_orientation(
+        srgb, _ORIENTATIONS[sizes.flip % len(_ORIENTATIONS)]
+    ), ignored + ignored_opcodes + later_opcodes

@@ -11,6 +11,7 @@ from PIL import ExifTags
 
 from adllie_arch.errors import UserError, summarize_error
 from adllie_model.image_io.exif import PARSE_ERRORS
+from adllie_model.image_io.raw.dng import get_origin, read_black_terms, sum_tiles
 from adllie_model.image_io.raw.tags import RAW_PHOTOMETRICS, RawTags
 
 FLOAT_BLACK_LEVEL, FLOAT_WHITE_LEVEL = 1024, 65535  # the black level leaves room for negative noise
@@ -37,12 +38,12 @@ def load_float_values(content: bytes, tags: RawTags, output: np.ndarray) -> None
         values = np.nan_to_num(_decode_values(content, output.shape[:2]), copy=False, posinf=0, neginf=0)
     except (*PARSE_ERRORS, RuntimeError) as error:
         raise UserError(f"its floating-point data is damaged ({summarize_error(error)}); copy it again") from error
-    black_levels = tags.get_numbers(_Tag.BlackLevel)
-    black_level = float(black_levels.mean()) if black_levels.size else 0
+    black_terms = read_black_terms(tags, get_origin(tags, 0, 0))
+    black_level = float(sum(term.mean() for term in black_terms))
     white_level = max(float(values.max()), *tags.get_numbers(_Tag.WhiteLevel), 1)  # an HDR merge may exceed its tag
     if white_level <= black_level:
         raise UserError(f"its black level is not below its white level, {white_level:g}; check the file")
-    values -= black_level
+    values -= sum_tiles(black_terms, values.shape, slice(None))
     values *= (FLOAT_WHITE_LEVEL - FLOAT_BLACK_LEVEL) / (white_level - black_level)
     values += FLOAT_BLACK_LEVEL + 0.5  # the assignment truncates
     np.atleast_3d(output)[..., : values.shape[2]] = values.clip(1, FLOAT_WHITE_LEVEL, out=values)

@@ -13,6 +13,7 @@ from PIL import ExifTags
 
 from adllie_arch.errors import UserError
 from adllie_model.image_io.pixels import check_size
+from adllie_model.image_io.raw.dng import check_layout
 from adllie_model.image_io.raw.float_dng import is_float_dng, load_float_values
 from adllie_model.image_io.raw.tags import RAW_PHOTOMETRICS, RawTags, parse_raw_tags, parse_tiff_tags
 
@@ -63,6 +64,8 @@ def open_raw(file: BinaryIO) -> Iterator[tuple[Any, RawTags]]:
         raise UserError(f"it has {file_size / 1e9:.1f} GB, and the limit for a raw file is {MAX_FILE_BYTES / 1e9:g} GB")
     file.seek(0)
     tags = parse_raw_tags(content := file.read())
+    if _Tag.DNGVersion in tags.main:
+        check_layout(tags)
     is_deflate = _Tag.DNGVersion in tags.main and tags.main.get(_Tag.Compression) == _DEFLATE
     try:
         with rawpy.RawPy() as raw:

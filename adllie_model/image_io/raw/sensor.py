@@ -8,6 +8,7 @@ import numpy as np
 from PIL import ExifTags
 
 from adllie_model.image_io.decoded_image import add_path_to_errors
+from adllie_model.image_io.raw.dng import get_origin, read_black_terms
 from adllie_model.image_io.raw.float_dng import FLOAT_BLACK_LEVEL, FLOAT_WHITE_LEVEL, is_float_dng
 from adllie_model.image_io.raw.libraw import open_raw
 from adllie_model.image_io.raw.tags import RawTags
@@ -28,6 +29,13 @@ class SensorImage:
     white_balance: np.ndarray | None  # (3,): the as-shot gains, with 1 for green
     camera_to_srgb: np.ndarray | None  # (3, 3), from white-balanced values to linear sRGB; each row sums to 1
     tags: RawTags
+    origin: tuple[int, int]  # of `values` in a DNG's ActiveArea: LibRaw rounds odd margins up
+    black_terms: list[np.ndarray] | None = None  # a DNG's exact black level, of which `black_levels` has the means
+
+    @property
+    def black_tiles(self) -> list[np.ndarray]:
+        """The tiles whose `sum_tiles` is the black level of each value."""
+        return self.black_terms or [self.black_levels[self.channel_indices]]
 
     @property
     def channel_indices(self) -> np.ndarray:
@@ -37,28 +45,13 @@ class SensorImage:
         return np.arange(np.atleast_3d(self.values).shape[2])[None, None]
 
 
-def get_active_area_offset(raw: Any, tags: RawTags) -> tuple[int, int]:
-    """Return the first row and column of the values in a DNG's ActiveArea. LibRaw rounds odd margins up."""
-    area = tags.get_numbers(_Tag.ActiveArea)
-    top, left = map(int, area[:2]) if area.size == 4 else (0, 0)
-    return raw.sizes.top_margin - top, raw.sizes.left_margin - left
-
-
-def _refine_black_levels(sensor: SensorImage, offset: tuple[int, int]) -> np.ndarray:
-    """Restore the fractions of a DNG's BlackLevel, which LibRaw drops. In a dark 10-bit shot they tint the shadows."""
-    levels, repeat_shape = map(sensor.tags.get_numbers, (_Tag.BlackLevel, _Tag.BlackLevelRepeatDim))
-    row_count, column_count = map(int, repeat_shape) if repeat_shape.size == 2 else (1, 1)
-    indices, refined = sensor.channel_indices, sensor.black_levels.copy()
-    if min(row_count, column_count) < 1 or levels.size != row_count * column_count * indices.shape[2]:
-        return refined
-    levels = np.roll(levels.reshape(row_count, column_count, -1), np.negative(offset), (0, 1))
-    levels, indices = np.tile(levels, (*indices.shape[:2], 1)), np.tile(indices, (row_count, column_count, 1))
-    for index in np.unique(indices):
-        level = levels[indices == index].mean()
-        # LibRaw permutes the levels if a margin is odd. If none matches, it has added deltas.
-        if np.abs(level - sensor.black_levels).min() < 1:
-            refined[index] = level
-    return refined
+def _average_black_terms(terms: list[np.ndarray], indices: np.ndarray) -> np.ndarray:
+    """Return the mean by channel index. LibRaw drops the fractions, which tint the shadows of a dark 10-bit shot."""
+    levels, indices = np.broadcast_arrays(
+        np.tile(terms[0], (*indices.shape[:2], 1)), np.tile(indices, (*terms[0].shape[:2], 1))
+    )
+    means = [levels[indices == index].mean() if index in indices else levels.mean() for index in range(4)]
+    return np.array(means) + sum(term.mean() for term in terms[1:])
 
 
 def _get_white_level(raw: Any) -> float:
@@ -100,11 +93,17 @@ def describe_sensor(raw: Any, tags: RawTags) -> SensorImage:
         normalize_gains(raw.camera_whitebalance) if is_color else None,
         _get_camera_to_srgb(raw) if raw.num_colors == 3 else None,
         tags,
+        get_origin(tags, raw.sizes.top_margin, raw.sizes.left_margin),
     )
     if is_float_dng(tags):
         black_levels = np.full(4, float(FLOAT_BLACK_LEVEL))
         return dataclasses.replace(sensor, black_levels=black_levels, white_level=FLOAT_WHITE_LEVEL)
-    return dataclasses.replace(sensor, black_levels=_refine_black_levels(sensor, get_active_area_offset(raw, tags)))
+    if _Tag.DNGVersion not in tags.main:
+        return sensor
+    terms = read_black_terms(tags, sensor.origin)
+    return dataclasses.replace(
+        sensor, black_levels=_average_black_terms(terms, sensor.channel_indices), black_terms=terms
+    )
 
 
 def read_sensor_image(path: Path) -> SensorImage:

@@ -21,7 +21,8 @@ _DEGREES_OF_FREEDOM = BLOCK_SIZE**2 - 4  # each block's offset, gain and shift a
 _MAX_FLICKER = 0.15  # of the difference of two levels to their sum; it biases a variance by at most its square
 _MAX_PIXEL_FRACTION = 0.3  # of a block's squared difference; more in one pixel is a blinking pixel or a cosmic ray
 _MAX_CHANGED_FRACTION = 0.1
-_MAX_SHIFT_FRACTION = 0.05  # of the difference's power, on average
+# Limits of a subpixel shift's effect on the flat blocks, from two estimates. In simulation, each adds 5-7% to k.
+_MAX_SHIFT_EFFECTS = (0.008, 0.08)
 _DEVELOPED_OUTLIER_RATIO = 8  # noise reduction and JPEG leave much more noise in some blocks than in others
 _MIN_PEAK_HEIGHT = 8  # in standard deviations of the phase correlation of unrelated noise
 _PEAK_RADIUS = 8
@@ -56,6 +57,12 @@ def _find_shift(first: np.ndarray, second: np.ndarray) -> Shift | None:
     return shift if correlation.max() > max(_MIN_PEAK_HEIGHT * local_std, 1.5 * correlation[0, 0]) else None
 
 
+def _estimate_squared_shift(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the square of a subpixel shift, from gradients at full resolution, which see the finest texture too."""
+    gradients = np.stack([gradient[1:-1, 1:-1].ravel() for gradient in np.gradient((first + second) / 2)], 1)
+    return float(np.square(np.linalg.lstsq(gradients, (first - second)[1:-1, 1:-1].ravel(), rcond=None)[0]).sum())
+
+
 def _center_blocks(blocks: np.ndarray) -> np.ndarray:
     return blocks - blocks.mean(1, keepdims=True)
 
@@ -65,7 +72,7 @@ def _remove_projection(blocks: np.ndarray, directions: np.ndarray) -> None:
 
 
 def _remove_subpixel_shift(difference: np.ndarray, scene: np.ndarray) -> np.ndarray:
-    """Work in place, and return the fraction of each block's power that is removed, less that expected by chance."""
+    """Work in place, and return the power that is removed from each block, less that expected by chance."""
     initial_power, directions = _dot_rows(difference, difference), [scene]
     for gradient in np.gradient(scene.reshape(-1, BLOCK_SIZE, BLOCK_SIZE), axis=(1, 2)):
         direction = _center_blocks(gradient.reshape(scene.shape))
@@ -73,8 +80,7 @@ def _remove_subpixel_shift(difference: np.ndarray, scene: np.ndarray) -> np.ndar
             _remove_projection(direction, previous_direction)
         _remove_projection(difference, direction)
         directions.append(direction)
-    removed_power = initial_power - _dot_rows(difference, difference)
-    return removed_power / (initial_power + _EPSILON) - 2 / (_DEGREES_OF_FREEDOM + 2)
+    return initial_power * _DEGREES_OF_FREEDOM / (_DEGREES_OF_FREEDOM + 2) - _dot_rows(difference, difference)
 
 
 def _are_correlated(first: np.ndarray, second: np.ndarray) -> bool:
@@ -101,24 +107,32 @@ def measure_frame_pair(first: Frame, second: Frame) -> PairResult:
     has_impulse = np.square(difference).max(1) > _MAX_PIXEL_FRACTION * _dot_rows(difference, difference)
     is_valid = first.is_unclipped & second.is_unclipped & ~has_impulse
     _remove_projection(difference, scene)  # flicker, which a rolling shutter makes local
-    shift_fractions = _remove_subpixel_shift(difference, scene)
+    shift_powers, scene_powers = _remove_subpixel_shift(difference, scene), _dot_rows(scene, scene) / 2
     variances, levels = _dot_rows(difference, difference) / _DEGREES_OF_FREEDOM, (first.levels + second.levels) / 2
     floor_fractions = (first.floor_fractions + second.floor_fractions) / 2
 
     # A block's standard deviation is 5.7 standard errors of the difference of its two levels.
     is_changed = np.abs(first.levels - second.levels) > 2 * _MAX_FLICKER * np.abs(levels) + np.sqrt(variances)
     outlier_ratio, bins = _DEVELOPED_OUTLIER_RATIO if first.is_developed else OUTLIER_RATIO, []
-    for indices in iterate_bins(levels, _dot_rows(scene, scene), is_valid & ~is_changed):
+    fine_texture = np.diff(np.diff(scene.reshape(-1, BLOCK_SIZE, BLOCK_SIZE), axis=1), axis=2)
+    textures = np.stack([scene_powers / (BLOCK_SIZE**2 - 1), np.square(fine_texture).mean((1, 2)) / 8], 1)
+    texture_ratios = []  # of all texture and of the finest, to the noise, in each bin's flat blocks
+    for indices in iterate_bins(levels, scene_powers, is_valid & ~is_changed):
         flat = select_inliers(indices[: max(len(indices) // 2, MIN_BLOCK_COUNT)], variances)
         level, variance, floor_fraction = (values[flat].mean() for values in (levels, variances, floor_fractions))
         bins.append(BinStatistics(level, variance, floor_fraction, len(flat) * _DEGREES_OF_FREEDOM))
+        texture_ratios.append(textures[flat].mean(0) / (variance + _EPSILON) - 1)
         is_changed[indices] = variances[indices] > outlier_ratio * variance
 
-    shift, block_count = _find_shift(first.crop, second.crop), is_valid.sum()
+    # A shift leaves a fraction of the texture in the difference. The blocks' edges show it for any motion, but not
+    # for texture that is aliased in a colour plane. The brighter bins determine k.
+    edge_fraction = shift_powers[is_valid].sum() / (scene_powers[is_valid].sum() + _EPSILON)
+    fractions = np.array([edge_fraction, _estimate_squared_shift(first.crop, second.crop)])
+    shift = _find_shift(first.crop, second.crop)
     if (
         shift
-        or is_changed[is_valid].sum() > _MAX_CHANGED_FRACTION * block_count
-        or shift_fractions[is_valid].sum() > _MAX_SHIFT_FRACTION * block_count
+        or is_changed[is_valid].sum() > _MAX_CHANGED_FRACTION * is_valid.sum()
+        or (fractions * np.median(texture_ratios[len(bins) // 2 :] or [0], 0) > _MAX_SHIFT_EFFECTS).any()
     ):
         return PairResult(has_moved=_is_same_scene(first, second, shift))
     floors, ceilings = zip(first.level_range, second.level_range, strict=True)

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from adllie_arch.errors import UserError
-from adllie_model.image_io.pixels import to_unit_range
+from adllie_model.image_io.decoded_image import DecodedImage
+from adllie_model.image_io.pixels import get_max_value, to_unit_range
+from adllie_model.image_io.raw.dng import sum_tiles
 from adllie_model.image_io.raw.sensor import SensorImage
 from adllie_model.pds import PDS
 from adllie_model.pds.cameras import SRGB_TO_XYZ, srgb_to_camera
@@ -95,11 +97,17 @@ def build_raw_frame(sensor: SensorImage) -> Frame:
     if sensor.values.ndim == 3:
         raise UserError("is already demosaiced, which changes its noise: use the camera's full-size raw mode")
     pattern = np.zeros((1, 1), int) if sensor.pattern is None else sensor.pattern
-    return _build_sensor_frame(sensor.values[..., None], sensor.black_levels[pattern], sensor.white_level)
+    values, black_levels = sensor.values[..., None], sensor.black_levels[pattern]
+    if len(sensor.black_tiles) > 1:  # the black level varies by row or by column
+        values = values - sum_tiles([*sensor.black_tiles, -black_levels[..., None]], values.shape, slice(None))
+    return _build_sensor_frame(values, black_levels, sensor.white_level)
 
 
-def build_linear_frame(pixels: np.ndarray, black_level: int, white_level: int) -> Frame:
-    """`pixels` is (H, W, C): a Bayer mosaic, a monochrome image, or colour planes."""
+def build_linear_frame(image: DecodedImage, black_level: int, white_level: int) -> Frame:
+    """`image` is a Bayer mosaic, a monochrome image, or colour planes. The levels are in the file's own units."""
+    pixels = image.color
+    if image.stored_max_value and white_level <= image.stored_max_value:  # a higher one refers to the rescaled pixels
+        pixels = np.rint(pixels * np.float32(image.stored_max_value / get_max_value(pixels.dtype)))
     if (maximum := pixels.max()) > white_level:
         raise UserError(f"has values up to {maximum:g}, above the white level {white_level}: correct --linear")
     return _build_sensor_frame(pixels, np.full((2, 2), black_level), white_level)

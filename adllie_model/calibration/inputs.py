@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import ExifTags
 from tqdm import tqdm
 
 from adllie_arch.errors import UserError, format_truncated_list, suggest_alternative
@@ -25,6 +26,8 @@ PLOT_SUFFIX = ".noise.png"
 _ISO_IN_PATH = re.compile(r"(?<![a-z])iso[ _-]?0*([1-9]\d{0,6})(?!\d)", re.IGNORECASE)
 _MAX_NAME_LENGTH = 100
 _UNKNOWN_CAMERA = "unknown"
+_MAX_PHONE_FOCAL_LENGTH = 10  # in mm; longer lenses of one camera may be a zoom on one sensor
+_Tag = ExifTags.Base
 
 NoticeCallback = Callable[[str], object]
 
@@ -51,6 +54,7 @@ class InputFile(NamedTuple):
     iso: int
     exposure_time: float | None
     tagged_noise: tuple[float, float] | None  # (k, sigma) from a DNG's NoiseProfile
+    sensor: str  # tells apart the sensors of a phone, which share `camera_name`
 
     @property
     def burst_key(self) -> tuple[int, Path, float]:
@@ -96,6 +100,17 @@ def _get_camera_name(tags: RawTags) -> str | None:
     return " ".join((model if has_make else f"{make} {model}").split())[:_MAX_NAME_LENGTH] or None
 
 
+def _describe_sensor(tags: RawTags, path: Path) -> str:
+    """Return a DNG's size, and a short focal length. A camera with its own raw format has one sensor."""
+    is_dng, parts = _Tag.DNGVersion in tags.main, []
+    if is_dng:
+        parts.append(f"{tags.main.get(_Tag.ImageWidth)} x {tags.main.get(_Tag.ImageLength)}")
+    if is_dng or not is_raw_path(path):
+        lengths = tags.get_numbers(_Tag.FocalLength)
+        parts += [f"{length:.2g} mm" for length in lengths if 0 < length < _MAX_PHONE_FOCAL_LENGTH]
+    return ", ".join(parts) or "long lens"
+
+
 def convert_noise_profile(pairs: np.ndarray) -> tuple[float, float] | None:
     """Return (k, sigma) for the (S, O) of each colour, where O is a variance, or None if they are invalid.
 
@@ -117,10 +132,17 @@ def _read_input_file(path: Path, default_iso: int | None, notify: NoticeCallback
     tagged_noise = None if pairs is None else convert_noise_profile(pairs)
     if pairs is not None and tagged_noise is None:
         notify(f"ignored the NoiseProfile tag of {path}: its values are out of range")
-    return InputFile(path, _get_camera_name(tags), iso, tags.exposure_time, tagged_noise)
+    return InputFile(path, _get_camera_name(tags), iso, tags.exposure_time, tagged_noise, _describe_sensor(tags, path))
 
 
 def _select_camera(files: list[InputFile], model: str | None, notify: NoticeCallback) -> list[InputFile]:
+    sensor_counts = Counter(name for name, _ in {(file.camera_name, file.sensor) for file in files} if name)
+    files = [
+        file._replace(camera_name=f"{file.camera_name}, {file.sensor}")
+        if sensor_counts[file.camera_name or ""] > 1
+        else file
+        for file in files
+    ]
     counts = Counter(file.camera_name or _UNKNOWN_CAMERA for file in files)
     names = list(counts)
     if model:
@@ -134,7 +156,7 @@ def _select_camera(files: list[InputFile], model: str | None, notify: NoticeCall
             notify(f"left out: {path} has no camera tag, unlike the other files: check it, or calibrate it separately")
     if len(names) > 1:
         cameras = format_truncated_list((f"'{name}' (files: {counts[name]})" for name in names), 10)
-        raise UserError(f"a profile is for one camera, and the files are from {cameras}: select one with --model")
+        raise UserError(f"a profile is for one sensor, and the files are from {cameras}: select one with --model")
     return [file for file in files if (file.camera_name or _UNKNOWN_CAMERA) in names]
 
 

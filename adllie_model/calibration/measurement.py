@@ -83,7 +83,7 @@ class NoiseMeasurement:
                     raise UserError("has no NoiseProfile tag: omit --source")
                 return build_raw_frame(image)
             if self.settings.linear_range:
-                return build_linear_frame(image.color, *self.settings.linear_range)
+                return build_linear_frame(image, *self.settings.linear_range)
             return build_developed_frame(to_srgb(image))
         except UserError as error:
             self._reject_pixels(file, str(error))

@@ -5,10 +5,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, TiffTags
 from scipy import ndimage
 
 from adllie_arch.errors import UserError
@@ -18,7 +19,7 @@ from adllie_model.image_io.photo import Photo
 from adllie_model.pds import PDS, apply_attack
 from adllie_model.pds.cameras import srgb_to_camera
 from tests.calibration.helpers import READ, SHOT, calibrate_paths, expose_scene, make_scene, write_burst, write_frame
-from tests.image_io.dng import CAMERA_TO_SRGB, X_TRANS, Tag, to_integers
+from tests.image_io.dng import CAMERA_TO_SRGB, X_TRANS, Tag, to_integers, to_rationals
 
 
 def assert_recovered(profile, shot=SHOT, read=READ, source="burst", tolerance=0.1):
@@ -176,6 +177,55 @@ def test_files_are_grouped_by_camera_and_iso(tmp_path):
     np.testing.assert_allclose([(e.shot, e.read) for e in profile.noise], [(4e-4, 8e-4), (16e-4, 32e-4)], rtol=0.05)
     assert (profile.red_gain, profile.blue_gain) == ((2, 2.5), (1.6, 1.6))
     np.testing.assert_allclose(srgb_to_camera(profile.xyz_to_camera) @ CAMERA_TO_SRGB, np.eye(3), atol=2e-3)
+
+
+@pytest.mark.parametrize(("size", "focal_length"), [(288, 6), (384, 15), (384, 2.2)])
+def test_sensors_of_one_phone_are_not_averaged(tmp_path, size, focal_length):
+    write_burst(tmp_path / "main", [make_scene()] * 2, exif_tags={Tag.FocalLength: to_rationals(6)})
+    tags = {Tag.FocalLength: to_rationals(focal_length)}
+    write_burst(tmp_path / "other", [make_scene(size)] * 2, 1, 4 * SHOT, exif_tags=tags)
+    with pytest.raises(UserError, match=r"one sensor.*'Test Model 1, 384 x 384, 6 mm'.*--model"):
+        calibrate_paths(tmp_path)
+    assert_recovered(calibrate_paths(tmp_path, model="384, 6 mm"))
+
+
+def test_zoom_lens_has_one_sensor(tmp_path):
+    for seed, focal_length in enumerate((18, 55)):
+        write_burst(
+            tmp_path / str(seed), [make_scene()] * 2, seed, exif_tags={Tag.FocalLength: to_rationals(focal_length)}
+        )
+    assert calibrate_paths(tmp_path).noise[0].file_count == 4
+
+
+def test_black_level_delta_is_subtracted(tmp_path):
+    deltas = np.linspace(-60, 60, 384)
+    tags = {Tag.BlackLevelDeltaV: to_rationals(deltas, TiffTags.SIGNED_RATIONAL)}
+    for index in range(2):
+        write_frame(
+            tmp_path / f"{index}.dng", expose_scene(make_scene(), index) + deltas[:, None] / 15871, raw_tags=tags
+        )
+    assert_recovered(calibrate_paths(tmp_path), tolerance=0.05)
+
+
+@pytest.mark.parametrize("shift", [0, 0.05, 0.1, 0.3])
+def test_subpixel_shift_is_refused_or_harmless(tmp_path, shift):
+    scene, notices = make_scene() * np.random.default_rng(0).uniform(0.8, 1.2, (384, 384)), []
+    write_burst(tmp_path / "still", [scene] * 2, iso=100)
+    write_burst(tmp_path / "shifted", [scene, ndimage.shift(scene, (0, shift), mode="reflect").clip(0)], 1)
+    entries = calibrate_paths(tmp_path, notices=notices).noise
+    assert [entry.shot for entry in entries] == pytest.approx([SHOT] * len(entries), rel=0.07)
+    assert len(entries) == 2 or (shift and "moved" in notices[0])
+
+
+@pytest.mark.parametrize("suffix", [".pgm", ".tif"])
+def test_linear_levels_are_in_the_units_of_a_10_bit_file(tmp_path, suffix):
+    for index in range(2):
+        values = np.rint(64 + 959 * expose_scene(make_scene(), index)).clip(0, 1023).astype(np.uint16)
+        if suffix == ".pgm":
+            (tmp_path / f"{index}.pgm").write_bytes(b"P5\n384 384\n1023\n" + values.astype(">u2").tobytes())
+        else:
+            tifffile.imwrite(tmp_path / f"{index}.tif", values, bitspersample=10)
+    assert_recovered(calibrate_paths(tmp_path, linear_range=(64, 1023), iso=800))
 
 
 def test_linear_images_take_their_iso_from_the_path(tmp_path):

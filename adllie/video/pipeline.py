@@ -6,24 +6,22 @@ import itertools
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
-from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
 import av
 import numpy as np
-import torch
 
 from adllie.photos.comparison import build_comparison
 from adllie.photos.input_gain import apply_input_gain
 from adllie.photos.job_report import JobReport
 from adllie.photos.manifest import compute_file_digest
-from adllie.photos.output_plan import Job, Output, open_output, write_output
+from adllie.photos.output_plan import Job, open_output, write_output
 from adllie.photos.settings import Settings
-from adllie.video.reading import DecodedFrame, Timing, VideoDecoder, VideoInfo, check_frames, open_decoder, probe_video
+from adllie.video.reading import VideoDecoder, VideoInfo, check_frames, open_decoder, probe_video
 from adllie.video.smoothing import FrameWeights, PulseMeter, add_offset, compute_cells
 from adllie.video.verification import verify_result
-from adllie.video.writing import VideoEncoder, open_encoder
+from adllie.video.writing import open_encoder
 from adllie_arch.errors import UserError
 from adllie_model.image_io.formats import encode_photo
 from adllie_model.image_io.photo import Photo
@@ -35,84 +33,68 @@ _MAX_REFERENCE_SAMPLES = 200
 
 class _Frame(NamedTuple):
     pixels: np.ndarray
-    timing: Timing
-    weight: float  # in the moving averages
-    offset: np.ndarray
-
-
-def _choose_conversion_pool(device: torch.device) -> PoolSize:
-    """A 1080p frame takes 10 to 25 ms in each direction. On a CPU the network takes far longer."""
-    return PoolSize(1, 1) if device.type == "cpu" else PoolSize(min(max(count_cores() // 4, 1), 4), 8)
-
-
-def _measure_frames(
-    converted: Iterator[tuple[np.ndarray, Timing, np.ndarray]], time_base: Fraction
-) -> Iterator[_Frame]:
-    weights, pulse_meter = FrameWeights(), PulseMeter()
-    for pixels, timing, cells in converted:
-        weight = weights.compute_weight(cells, float(timing.pts * time_base))
-        yield _Frame(pixels, timing, weight, pulse_meter.compute_offset(cells, weight))
-
-
-def _cancel_pulsing(frame: _Frame) -> _Frame:
-    add_offset(frame.pixels, frame.offset)
-    return frame
+    pts: int
+    duration: int
+    weight: float = 1  # in the moving averages
 
 
 @contextlib.contextmanager
 def _read_frames(decoder: VideoDecoder, pool: PoolSize) -> Iterator[Iterator[_Frame]]:
-    def convert_frame(decoded: DecodedFrame) -> tuple[np.ndarray, Timing, np.ndarray]:
-        pixels = decoder.frame_format.to_array(decoded.frame)
-        return pixels, decoded.timing, compute_cells(pixels)
+    weights, pulse_meter = FrameWeights(), PulseMeter()
+
+    def convert_frame(decoded: av.VideoFrame) -> tuple[_Frame, np.ndarray]:
+        pixels = decoder.frame_format.to_array(decoded)
+        return _Frame(pixels, decoded.pts or 0, decoded.duration), compute_cells(pixels)
+
+    def measure_frame(frame: _Frame, cells: np.ndarray) -> tuple[_Frame, np.ndarray]:
+        weight = weights.compute_weight(cells, float(frame.pts * decoder.time_base))
+        return frame._replace(weight=weight), pulse_meter.compute_offset(cells, weight)
+
+    def cancel_pulsing(measured: tuple[_Frame, np.ndarray]) -> _Frame:
+        frame, offset = measured
+        add_offset(frame.pixels, offset)
+        return frame
 
     with (
         prefetch_iterator(iter(decoder), pool.queue_length) as decoded_frames,
         prefetch_items(convert_frame, decoded_frames, pool) as converted,
-        prefetch_items(_cancel_pulsing, _measure_frames(converted, decoder.time_base), pool) as frames,
+        prefetch_items(cancel_pulsing, itertools.starmap(measure_frame, converted), pool) as frames,
     ):
         yield frames
-
-
-def _convert_result(encoder: VideoEncoder, strength: float, result: tuple[_Frame, np.ndarray]) -> av.VideoFrame:
-    frame, pixels = result
-    if strength != 1:
-        pixels = np.rint(np.float32(strength) * pixels + np.float32(1 - strength) * frame.pixels)
-    return encoder.convert_frame(pixels, frame.timing)
-
-
-def _enhance_frames(
-    engine: Engine,
-    frames: Iterator[_Frame],
-    info: VideoInfo,
-    settings: Settings,
-    progress_callback: Callable[[], object],
-) -> Iterator[tuple[_Frame, np.ndarray]]:
-    gain = settings.locked_input_gain or 1  # above 1 if the exposure is locked to a very dark raw photo
-    inputs = ((frame, apply_input_gain(frame.pixels, gain) if settings.strength else None) for frame in frames)
-    results = engine.enhance_arrays(
-        inputs, info.frame_count, tone=settings.tone, get_frame_weight=lambda frame: frame.weight
-    )
-    for index, (frame, result) in enumerate(results):
-        if isinstance(result, UserError):
-            raise UserError(f"cannot enhance frame {index + 1} of {info.path}: {result}")
-        progress_callback()
-        yield frame, frame.pixels if result is None else result
 
 
 def enhance_video(
     engine: Engine, info: VideoInfo, path: Path, settings: Settings, progress_callback: Callable[[], object]
 ) -> None:
     """Write the result to `path`, which the caller must remove after an exception. Reports each enhanced frame."""
-    pool = _choose_conversion_pool(engine.device)
+    # Converting a 1080p frame takes 10 to 25 ms in each direction. On a CPU the network takes far longer.
+    pool = PoolSize(1, 1) if engine.device.type == "cpu" else PoolSize(min(max(count_cores() // 4, 1), 4), 8)
+    gain = settings.locked_input_gain or 1  # above 1 if the exposure is locked to a very dark raw photo
+
+    def enhance_frames(frames: Iterator[_Frame]) -> Iterator[tuple[_Frame, np.ndarray]]:
+        inputs = ((frame, apply_input_gain(frame.pixels, gain) if settings.strength else None) for frame in frames)
+        results = engine.enhance_arrays(
+            inputs, info.video.packet_count, tone=settings.tone, get_frame_weight=lambda frame: frame.weight
+        )
+        for number, (frame, result) in enumerate(results, 1):
+            if isinstance(result, UserError):
+                raise UserError(f"cannot enhance frame {number} of {info.path}: {result}")
+            progress_callback()
+            yield frame, frame.pixels if result is None else result
+
+    def convert_result(result: tuple[_Frame, np.ndarray]) -> av.VideoFrame:
+        frame, pixels = result
+        if settings.strength != 1:
+            pixels = np.rint(np.float32(settings.strength) * pixels + np.float32(1 - settings.strength) * frame.pixels)
+        converted = decoder.frame_format.to_frame(pixels, encoder.pixel_format)
+        converted.pts, converted.duration = frame.pts, frame.duration
+        return converted
+
     with (
         open_decoder(info) as decoder,
-        open_encoder(path, info, decoder, settings.strip_metadata) as encoder,
+        open_encoder(path, decoder, settings.strip_metadata) as encoder,
         _read_frames(decoder, pool) as frames,
-        prefetch_items(
-            functools.partial(_convert_result, encoder, settings.strength),
-            _enhance_frames(engine, frames, info, settings, progress_callback),
-            pool,
-        ) as converted_frames,
+        prefetch_items(convert_result, enhance_frames(frames), pool) as converted_frames,
         WriteQueue(pool._replace(thread_count=1)) as write_queue,
     ):
         for frame in converted_frames:
@@ -122,45 +104,38 @@ def enhance_video(
 
 def _read_frame_at(info: VideoInfo, index: int) -> Photo:
     with open_decoder(info) as decoder:
-        (decoded,) = deque(itertools.islice(decoder, index + 1), maxlen=1)
-        return Photo(decoder.frame_format.to_array(decoded.frame))
+        (frame,) = deque(itertools.islice(decoder, index + 1), maxlen=1)
+        return Photo(decoder.frame_format.to_array(frame))
 
 
 def read_middle_frame(path: Path) -> Photo:
     """Return the upright frame that `--compare` shows."""
     info = probe_video(path)
-    return _read_frame_at(info, info.frame_count // 2)
+    return _read_frame_at(info, info.video.packet_count // 2)
 
 
 def read_exposure_reference(path: Path) -> Photo:
     """Return the frame at the 90th percentile of brightness, so that neither a fade nor a flash sets the exposure."""
     info = probe_video(path)
-    step = info.frame_count // _MAX_REFERENCE_SAMPLES + 1
+    step = info.video.packet_count // _MAX_REFERENCE_SAMPLES + 1
     with open_decoder(info) as decoder:
-        levels = [decoder.frame_format.to_array(frame).mean() for frame, _ in itertools.islice(decoder, 0, None, step)]
+        levels = [decoder.frame_format.to_array(frame).mean() for frame in itertools.islice(decoder, 0, None, step)]
     return _read_frame_at(info, step * int(np.argsort(levels)[round(0.9 * (len(levels) - 1))]))
-
-
-def _write_result(
-    engine: Engine, source: Path, target: Output, digest: str | None, settings: Settings, report: JobReport
-) -> None:
-    info, is_copy = probe_video(source), not (settings.strength or settings.strip_metadata)
-    if is_copy or engine.device.type == "cpu":  # on a CPU, decoding takes seconds and enhancing can take hours
-        check_frames(info)
-    with open_output(target, source, digest) as file:
-        if is_copy:
-            with source.open("rb") as source_file:
-                shutil.copyfileobj(source_file, file)
-        else:
-            with report.count_frames(source, info.frame_count) as progress_callback:
-                enhance_video(engine, info, Path(file.name), settings, progress_callback)
 
 
 def _run_job(engine: Engine, job: Job, settings: Settings, report: JobReport) -> None:
     source = job.photo.path
     digest = compute_file_digest(source)  # first, so that a file that changes meanwhile counts as changed
     if job.target:
-        _write_result(engine, source, job.target, digest, settings, report)
+        info, is_copy = probe_video(source), not (settings.strength or settings.strip_metadata)
+        if is_copy or engine.device.type == "cpu":  # on a CPU, decoding takes seconds and enhancing can take hours
+            check_frames(info)
+        with open_output(job.target, source, digest) as file:
+            if is_copy:
+                shutil.copyfile(source, file.name)
+            else:
+                with report.count_frames(source, info.video.packet_count) as progress_callback:
+                    enhance_video(engine, info, Path(file.name), settings, progress_callback)
     if job.comparison:
         result = job.target.path if job.target else job.existing_result
         assert result is not None

@@ -1,7 +1,6 @@
 """Probes and decodes a video, and refuses a damaged or unsupported one."""
 
 import contextlib
-import dataclasses
 import itertools
 import math
 import struct
@@ -59,30 +58,20 @@ class Track:
             self.max_packet_seconds = max(self.max_packet_seconds, (packet.duration or 0) * tick_seconds)
 
 
-@dataclasses.dataclass(frozen=True)
-class VideoInfo:
+class VideoInfo(NamedTuple):
     path: Path
     video: Track  # the one to enhance
     other_tracks: list[Track]
 
-    @property
-    def frame_count(self) -> int:
-        """An upper bound: an interlaced frame may have two packets."""
-        return self.video.packet_count
-
-
-def to_file_url(path: Path | str) -> str:
-    """FFmpeg would take the part of a name before a colon for a protocol."""
-    return f"file:{Path(path).absolute()}"
-
 
 @contextlib.contextmanager
 def open_container(path: Path) -> Iterator[InputContainer]:
+    """The `file:` prefix keeps FFmpeg from taking the part of a name before a colon for a protocol."""
     options = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "file"}
     if not path.is_file():
         raise UserError(f"{path} is not a file: check the path")
     try:
-        container = av.open(to_file_url(path), "r", options=options)
+        container = av.open(f"file:{path}", "r", options=options)
     except av.error.PermissionError:
         raise UserError(f"cannot read {path}: make it readable") from None
     except av.FFmpegError:
@@ -102,7 +91,7 @@ def report_damage(path: Path) -> Iterator[None]:
         raise DamagedVideoError(path, error.strerror) from None
 
 
-def check_dynamic_range(path: Path, transfer: int, is_dolby_vision: bool) -> None:
+def _check_dynamic_range(path: Path, transfer: int, is_dolby_vision: bool) -> None:
     if name := "Dolby Vision" if is_dolby_vision else _HDR_NAMES.get(transfer):
         raise UserError(f"{path} is {name} HDR video, which is not supported: record or export it as SDR")
 
@@ -116,7 +105,7 @@ def _select_stream(path: Path, container: InputContainer) -> av.VideoStream:
         raise UserError(f"{path} has a video codec that FFmpeg cannot decode: export it as H.264 or HEVC")
     if decoder.width * decoder.height > MAX_FRAME_PIXELS:
         raise UserError(f"{path} has frames of {decoder.width}x{decoder.height}: scale it to 8192x8192 or less")
-    check_dynamic_range(path, decoder.color_trc, "dovi_conf" in decoder.coded_side_data)
+    _check_dynamic_range(path, decoder.color_trc, "dovi_conf" in decoder.coded_side_data)
     return stream
 
 
@@ -131,9 +120,10 @@ def _capture_errors() -> Iterator[list[tuple[int, str, str]]]:
         yield stack.enter_context(av.logging.Capture())
 
 
-def _read_declared_size(path: Path, is_avi: bool) -> int:
-    """Return the end offset of the last top-level RIFF chunk or MOV box that holds packets or an index."""
-    offset, declared_size, file_size = 0, 0, path.stat().st_size
+def _check_declared_size(path: Path, stream: av.VideoStream, is_avi: bool) -> None:
+    """Check the top-level chunks or boxes: AVI and MOV demuxers accept a file cut between packets or in its index."""
+    offset, file_size = 0, path.stat().st_size
+    declared_size = 0 if is_avi else max((entry.pos + entry.size for entry in stream.index_entries), default=0)
     with path.open("rb") as file:
         while offset + 16 <= file_size:
             file.seek(offset)
@@ -147,21 +137,17 @@ def _read_declared_size(path: Path, is_avi: bool) -> int:
                 break
             offset += size
             if name in (b"RIFF", b"moov", b"moof", b"mdat"):  # cameras append trailers that are not boxes
-                declared_size = offset
-    return declared_size
+                declared_size = max(declared_size, offset)
+    if file_size < declared_size:
+        raise DamagedVideoError(path, f"it has {file_size} bytes of at least {declared_size}")
 
 
 def probe_video(path: Path) -> VideoInfo:
     """Read every packet, without decoding. Raises UserError for a damaged, HDR or otherwise unsupported file."""
     with _capture_errors() as messages, open_container(path) as container, report_damage(path):
         stream, tracks = _select_stream(path, container), list(map(Track, container.streams))
-        # These demuxers report nothing if a file ends between two packets, or inside its index.
         if container.format.name.startswith(("avi", "mov")):
-            is_avi = container.format.name == "avi"
-            packet_ends = () if is_avi else (entry.pos + entry.size for entry in stream.index_entries)
-            declared_size = max([_read_declared_size(path, is_avi), *packet_ends])
-            if (size := path.stat().st_size) < declared_size:
-                raise DamagedVideoError(path, f"it has {size} bytes of at least {declared_size}")
+            _check_declared_size(path, stream, container.format.name == "avi")
         for packet in container.demux():
             if packet.is_corrupt:
                 raise DamagedVideoError(path, f"a packet of track {packet.stream_index} is incomplete")
@@ -171,18 +157,6 @@ def probe_video(path: Path) -> VideoInfo:
         if causes and container.format.name in _RESYNCHRONIZING_DEMUXERS:
             raise DamagedVideoError(path, causes[0].strip())
         return VideoInfo(path, tracks.pop(stream.index), tracks)
-
-
-class Timing(NamedTuple):
-    """In the stream's time base."""
-
-    pts: int
-    duration: int
-
-
-class DecodedFrame(NamedTuple):
-    frame: av.VideoFrame
-    timing: Timing
 
 
 def _choose_frame_rate(stream: av.VideoStream, track: Track) -> Fraction:
@@ -195,10 +169,6 @@ def _choose_frame_rate(stream: av.VideoStream, track: Track) -> Fraction:
 
 def _describe_layout(frame: av.VideoFrame) -> str:
     return f"{frame.width}x{frame.height} {frame.format.name}"
-
-
-def _is_dependent_packet(packet: av.Packet) -> bool:
-    return packet.size > 0 and not packet.is_keyframe
 
 
 def _deinterlace_frames(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
@@ -218,7 +188,10 @@ def _deinterlace_frames(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFra
 
 
 class VideoDecoder:
-    """Iterate over it once. `frame_format` is that of `first_frame`; `conversions` describes what other frames lose."""
+    """Yields progressive frames once, in display order, each with a duration and an increasing timestamp.
+
+    `frame_format` is that of `first_frame`. `conversions` describes what the frames so far have lost.
+    """
 
     def __init__(self, info: VideoInfo, container: InputContainer, is_serial: bool) -> None:
         stream = container.streams[info.video.index]
@@ -245,7 +218,7 @@ class VideoDecoder:
         self.conversions: set[str] = set()
         self.tags, self.chapter_count = dict(container.metadata), len(container.chapters())
 
-    def __iter__(self) -> Iterator[DecodedFrame]:
+    def __iter__(self) -> Iterator[av.VideoFrame]:
         # A broadcast changes both at any frame, and a filter graph takes only one layout.
         runs = itertools.groupby(self.frames, lambda frame: (frame.interlaced_frame, _describe_layout(frame)))
         with report_damage(self.path):
@@ -254,39 +227,37 @@ class VideoDecoder:
                     self.conversions.add("the interlacing (two fields become one progressive frame)")
                 if layout != (first_layout := _describe_layout(self.first_frame)):
                     self.conversions.add(f"the change to {layout} (all frames become {first_layout})")
-                for frame in _deinterlace_frames(frames) if is_interlaced else frames:
-                    assert frame.pts is not None
-                    yield DecodedFrame(frame, Timing(frame.pts, frame.duration))
+                yield from _deinterlace_frames(frames) if is_interlaced else frames
 
     def _decode_frames(self, container: InputContainer) -> Iterator[av.VideoFrame]:
         # A broadcast recording starts between keyframes, with packets that cannot be decoded.
-        packets = itertools.dropwhile(_is_dependent_packet, container.demux(self.stream))
+        packets = itertools.dropwhile(lambda item: item.size and not item.is_keyframe, container.demux(self.stream))
         frames, timing, number = (frame for packet in packets for frame in packet.decode()), None, 0
         with report_damage(self.path):
             for number, frame in enumerate(frames, 1):
                 if frame.is_corrupt:
                     raise DamagedVideoError(self.path, f"frame {number} has decoding errors")
-                check_dynamic_range(self.path, frame.color_trc, number == 1 and "DOVI_RPU_BUFFER" in frame.side_data)
+                _check_dynamic_range(self.path, frame.color_trc, number == 1 and "DOVI_RPU_BUFFER" in frame.side_data)
                 frame.pts, frame.duration = timing = self._compute_timing(frame, timing)
                 yield frame
         # With frame threads, PyAV drops an error in the last frames. Intact files can have surplus packets.
-        if number < self.info.frame_count and not self.is_serial:
+        if number < self.info.video.packet_count and not self.is_serial:
             check_frames(self.info)
 
-    def _compute_timing(self, frame: av.VideoFrame, previous: Timing | None) -> Timing:
-        """Fill in missing values, and keep the timestamps increasing, as encoders require."""
+    def _compute_timing(self, frame: av.VideoFrame, previous: tuple[int, int] | None) -> tuple[int, int]:
+        """Return (pts, duration). Fills in missing values, and keeps the timestamps increasing, as encoders require."""
         pts = frame.best_effort_timestamp
         if self.stream.container.format.name == "avi":  # it has only decoding times, which include the decoder's delay
             pts = None if frame.dts is None else max(frame.dts - self.stream.codec_context.reorder_depth, 0)
         if pts is None:
-            pts = previous.pts + previous.duration if previous else 0
-        elif previous and pts <= previous.pts:
-            if (previous.pts - pts) * self.time_base > _MAX_BACKWARD_SECONDS:
-                raise DamagedVideoError(self.path, f"its timestamps restart at {previous.pts * self.time_base // 1} s")
-            pts = previous.pts + 1
+            pts = sum(previous) if previous else 0
+        elif previous and pts <= (last_pts := previous[0]):
+            if (last_pts - pts) * self.time_base > _MAX_BACKWARD_SECONDS:
+                raise DamagedVideoError(self.path, f"its timestamps restart at {last_pts * self.time_base // 1} s")
+            pts = last_pts + 1
         duration = frame.duration if frame.duration > 0 else self.default_duration
         # With reordering and a variable rate, the last frame may be given an earlier frame's duration.
-        return Timing(pts, min(duration, self.end_pts - pts) if pts < self.end_pts else duration)
+        return pts, min(duration, self.end_pts - pts) if pts < self.end_pts else duration
 
 
 @contextlib.contextmanager

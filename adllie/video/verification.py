@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from adllie.video.reading import Track, VideoDecoder, open_decoder, probe_video
-from adllie.video.writing import filter_tags
+from adllie.video.writing import AUDIO_REMEDY, filter_tags
 from adllie_arch.errors import UserError
 
 _TOLERANCE_SECONDS = 0.1  # beyond one packet's duration, as a muxer may regroup PCM samples
@@ -71,8 +71,7 @@ def verify_result(source: VideoDecoder, path: Path, strip_metadata: bool) -> Non
             losses.update(f"{feature} of {name}" for feature in expected - actual)
             if change := _describe_timing_change(track, copy, offset_seconds):
                 if track.kind == "audio":
-                    remedy = "convert it with `ffmpeg -i IN -c:v copy OUT.mp4`"
-                    raise UserError(f"the result for {source.path} would lose {change}: {remedy}")
+                    raise UserError(f"the result for {source.path} would lose {change}: {AUDIO_REMEDY}")
                 losses.add(change)
     if losses:
         warnings.warn(f"{source.path}: the result omits {', '.join(sorted(losses))}", stacklevel=2)

@@ -3,9 +3,11 @@
 import contextlib
 import gc
 import importlib.util
+import itertools
 import os
 import re
 import signal
+import struct
 import threading
 from pathlib import Path
 
@@ -14,11 +16,12 @@ import numpy as np
 import pytest
 from packaging.requirements import Requirement
 from PIL import Image
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from adllie.photos.settings import Settings
 from adllie.video import reading
 from adllie.video.pipeline import enhance_video
-from adllie.video.writing import VideoEncoder
+from adllie_arch import RetinexFormer
 from adllie_arch.errors import UserError
 from adllie_model.inference.engine import Engine
 from tests.image_io.dng import write_dng
@@ -200,10 +203,10 @@ def test_playlist_is_not_followed(capsys, command, text):
     assert_refused(capsys, command, "is not a complete MP4")
 
 
-def test_oversized_frames_are_refused(capsys, monkeypatch, command):
-    monkeypatch.setattr(reading, "MAX_FRAME_PIXELS", 1000)
-    write_clip(Path("in/a.mp4"))
-    assert_refused(capsys, command, "48x32")
+def test_oversized_frames_are_refused(capsys, command):
+    content = write_clip(Path("in/a.mov"), codec="prores_ks", pixel_format="yuv422p10le").read_bytes()
+    Path("in/a.mov").write_bytes(content.replace(struct.pack(">HH", 48, 32), struct.pack(">HH", 9600, 7200)))
+    assert_refused(capsys, command, "9600x7200")
 
 
 def test_failed_video_does_not_stop_the_others(tmp_path, capsys, command):
@@ -224,18 +227,16 @@ def test_missing_pyav_is_one_line(tmp_path, capsys, monkeypatch, command):
     assert set(read_files(tmp_path / "out")) == {"b.png"}
 
 
-def test_signal_leaves_no_file_and_no_thread(tmp_path, monkeypatch, command):
+def test_signal_leaves_no_file_and_no_thread(tmp_path, command):
     write_clip(Path("in/a.mp4"), make_frames(12))
-    encode_frame = VideoEncoder.encode_frame
+    call_indices = itertools.count()
 
-    def encode_and_signal(encoder, frame):
-        encode_frame(encoder, frame)
-        if frame.pts == 5 * frame.duration:
+    def send_signal(module, inputs):
+        if isinstance(module, RetinexFormer) and next(call_indices) == 5:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    monkeypatch.setattr(VideoEncoder, "encode_frame", encode_and_signal)
     threads = set(threading.enumerate())
-    with pytest.raises(SystemExit) as exit_info:
+    with register_module_forward_pre_hook(send_signal), pytest.raises(SystemExit) as exit_info:
         run_cli(*command)
     assert exit_info.value.code == 128 + signal.SIGTERM
     assert not read_files(tmp_path / "out")

@@ -1,5 +1,6 @@
 """Flicker, the response to changes of light, and cuts."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from adllie_arch import NightUNetPlus
 from adllie_model.inference import Accelerated
 from adllie_model.inference.engine import Engine
 from adllie_model.inference.smoothing import Smoother
+from adllie_model.inference.tiling import MIN_TILE_PIXELS
 from tests.inference.fixtures import build_runner, build_small_network, collect_outcomes, force_compiling, make_images
 from tests.photos.conftest import run_cli
 from tests.video.conftest import make_noisy_frames, read_pixels, write_clip
@@ -124,13 +126,21 @@ def test_compiled_network_takes_new_conditioning_without_recompiling():
     assert not torch.equal(first_result, second_result)
 
 
-def test_tiled_frames_are_smoothed_like_untiled_ones(monkeypatch):
-    engine, images = Engine(build_small_unet(), "cpu"), make_images(3, dtype=np.float32)
+def test_tiled_frames_are_smoothed_like_untiled_ones():
+    network, side = build_small_unet(), math.isqrt(MIN_TILE_PIXELS) + 16
+    random = np.random.default_rng(0)
+    images = [gain * random.random((side, side, 3), np.float32) for gain in (0.05, 0.4)]
 
-    def enhance_frames(get_frame_weight):
-        return np.stack([r for _, r in engine.enhance_arrays(enumerate(images), 3, get_frame_weight=get_frame_weight)])
+    def enhance_frames(memory, get_frame_weight):
+        fractions = []  # only tiles report progress
+        results = Engine(network, "cpu", memory).enhance_arrays(
+            enumerate(images), 2, fractions.append, get_frame_weight=get_frame_weight
+        )
+        return np.stack([result for _, result in results]), len(fractions) > len(images)
 
-    expected = enhance_frames(WEIGHTS.__getitem__)
-    monkeypatch.setattr(engine, "_choose_tile_pixels", lambda image: 1)
-    np.testing.assert_allclose(enhance_frames(WEIGHTS.__getitem__), expected, atol=1e-3)
-    assert np.abs(enhance_frames(None) - expected).max() > 0.05
+    expected, is_tiled = enhance_frames(100, WEIGHTS.__getitem__)
+    assert not is_tiled
+    result, is_tiled = enhance_frames(1e-3, WEIGHTS.__getitem__)
+    assert is_tiled
+    np.testing.assert_allclose(result, expected, atol=1e-3)
+    assert np.abs(enhance_frames(1e-3, None)[0] - expected).max() > 0.05

@@ -12,6 +12,7 @@ from adllie_arch.cpu.bands import apply_in_bands
 from adllie_arch.cpu.patches import concat_and_apply
 from adllie_arch.defence.plus import Plus
 from adllie_arch.layers.basic import (
+    Float32Conv,
     ResidualBlock,
     apply_leaky_relu,
     build_named_sequence,
@@ -29,9 +30,10 @@ from adllie_arch.precision import float32
 class DualBlock(nn.Module):
     """Adds to its input a mix of a spatial and a frequency branch, each of which has its own skip connection."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, first_conv: type[nn.Conv2d] = nn.Conv2d) -> None:
         super().__init__()
-        layers = [layer for _ in range(2) for layer in (conv(channels, channels, 3), nn.LeakyReLU(0.1, inplace=True))]
+        convolutions = first_conv(channels, channels, 3, padding=1), conv(channels, channels, 3)
+        layers = [layer for convolution in convolutions for layer in (convolution, nn.LeakyReLU(0.1, inplace=True))]
         self.spatial_process = build_named_sequence(block=nn.Sequential(*layers))
         self.frequency_process = FrequencyUnit(channels)
         self.cat = Pointwise(2 * channels, channels)
@@ -81,7 +83,8 @@ class FourierBranch(nn.Sequential):
 class AmplitudeNet(nn.Module):
     def __init__(self, width: int = 8) -> None:
         super().__init__()
-        self.conv0 = nn.Sequential(Pointwise(3, width), DualBlock(width))
+        # A dark image is a small part of the first features, beside the bias, and bf16 would round it away.
+        self.conv0 = nn.Sequential(Pointwise(3, width), DualBlock(width, Float32Conv))
         self.conv1, self.conv2, self.conv3 = (DualBlock(width) for _ in range(3))
         self.conv4, self.conv5, self.convout = (Merge(width, out_channels) for out_channels in (width, width, 3))
 

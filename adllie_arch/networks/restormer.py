@@ -17,7 +17,14 @@ from adllie_arch.layers.attention import (
     compute_inner_products,
     mix_channels,
 )
-from adllie_arch.layers.basic import ChannelNorm, ChannelsLast, build_depthwise_conv, build_named_sequence, conv
+from adllie_arch.layers.basic import (
+    ChannelNorm,
+    ChannelsLast,
+    Float32Conv,
+    build_depthwise_conv,
+    build_named_sequence,
+    conv,
+)
 from adllie_arch.precision import float32
 from adllie_arch.regions import compile_region
 
@@ -129,7 +136,8 @@ class Restormer(Backbone):
 
         self.dim = dim
         self.image_channels = (inp_channels, out_channels)
-        self.patch_embed = build_named_sequence(proj=conv(inp_channels, dim, 3, bias=False))
+        # The residual stream of the finest level keeps the embedding's dtype.
+        self.patch_embed = build_named_sequence(proj=Float32Conv(inp_channels, dim, 3, padding=1, bias=False))
         self.encoder_level1, self.down1_2 = build_blocks(dim, 0), _build_downsampler(dim)
         self.encoder_level2, self.down2_3 = build_blocks(2 * dim, 1), _build_downsampler(2 * dim)
         self.encoder_level3, self.down3_4 = build_blocks(4 * dim, 2), _build_downsampler(4 * dim)

@@ -9,6 +9,7 @@ from adllie_arch.layers.ffc import FFCBlock
 from adllie_arch.layers.shuffle import ShuffleUp
 from adllie_arch.networks.dmfourllie.excitation import Excitation
 from adllie_arch.networks.dmfourllie.head import apply_conv_pair
+from adllie_arch.precision import float32
 from adllie_arch.regions import compile_region
 
 
@@ -64,6 +65,7 @@ class SecondStage(nn.Module):
         return apply_leaky_relu(self.conv1(concatenated))
 
     @compile_region
+    @float32  # as `filter_features`, whose input it computes
     def encode_images(self, image: Tensor, brightened: Tensor) -> tuple[list[Tensor], Tensor]:
         """Return the skips, largest first, and the input of both branches."""
         concatenated = torch.cat([image, brightened], 1).contiguous(memory_format=torch.channels_last)
@@ -71,6 +73,10 @@ class SecondStage(nn.Module):
         half = apply_leaky_relu(self.conv2(full))
         quarter = apply_leaky_relu(self.conv3(half))
         return [full, half, quarter], self.bottleneck(quarter)
+
+    @float32  # batch norm amplifies the rounding error of a dark image's nearly constant features
+    def filter_features(self, features: Tensor) -> Tensor:
+        return self.fft_blocks(features)
 
     @compile_region
     def decode_branches(self, image: Tensor, skips: list[Tensor], fourier: Tensor, spatial: Tensor) -> Tensor:
@@ -81,4 +87,4 @@ class SecondStage(nn.Module):
 
     def forward(self, image: Tensor, brightened: Tensor) -> Tensor:
         skips, features = self.encode_images(image, brightened)
-        return self.decode_branches(image, skips, self.fft_blocks(features), self.multi_blocks(features))
+        return self.decode_branches(image, skips, self.filter_features(features), self.multi_blocks(features))

@@ -13,6 +13,8 @@ from typing import NoReturn, TextIO
 
 from tqdm import tqdm
 
+from adllie_arch.errors import UserError, format_error_line
+
 _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGHUP", "SIGINT", "SIGTERM")]
 
 
@@ -24,10 +26,17 @@ def _print_line(text: str, stream: TextIO) -> None:
     """A file's name may hold control characters, or bytes that the terminal's encoding lacks."""
     encoding = stream.encoding or "utf-8"
     tqdm.write(escape_controls(text).encode(encoding, "backslashreplace").decode(encoding), stream)
+    stream.flush()
 
 
 def print_result(text: object) -> None:
     _print_line(str(text), sys.stdout)
+
+
+def print_lines(text: str) -> None:
+    """Print a result of several lines, such as a table."""
+    for line in text.removesuffix("\n").split("\n"):
+        print_result(line)
 
 
 def print_notice(text: object) -> None:
@@ -39,6 +48,23 @@ def print_document(text: str) -> None:
     sys.stdout.flush()
     sys.stdout.buffer.write(text.encode())
     sys.stdout.buffer.flush()
+
+
+class _LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _print_line(record.getMessage(), sys.stderr)
+
+
+@contextlib.contextmanager
+def show_logs() -> Iterator[None]:
+    """Print the three packages' log records from INFO up on stderr, which also enables their progress bars."""
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, ("adllie", "adllie_arch", "adllie_model")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.INFO)
+            logger.addHandler(handler := _LogHandler())
+            stack.callback(logger.removeHandler, handler)
+        yield
 
 
 @contextlib.contextmanager
@@ -62,8 +88,6 @@ class Parser(argparse.ArgumentParser):
 @contextlib.contextmanager
 def report_errors() -> Iterator[None]:
     """Exit with a one-line message on UserError or OSError, and with status 130 on Ctrl-C."""
-    from adllie_arch.errors import UserError, format_error_line  # imports torch
-
     try:
         yield
     except (UserError, OSError) as error:

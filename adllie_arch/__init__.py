@@ -1,20 +1,27 @@
-"""The networks, plain and Plus. Requires PyTorch, and never imports BasicSR."""
+"""The networks, plain and Plus. Requires PyTorch, and never imports BasicSR.
 
-from adllie_arch.defence.defend import defend
-from adllie_arch.defence.defended import Defended
-from adllie_arch.loading import load_network
-from adllie_arch.networks import NETWORKS
-from adllie_arch.networks.cwnet import CWNet, CWNetPlus
-from adllie_arch.networks.dmfourllie import DMFourLLIE, DMFourLLIEPlus
-from adllie_arch.networks.fdn import FDN, FDNPlus
-from adllie_arch.networks.fourllie import FourLLIE, FourLLIEPlus
-from adllie_arch.networks.lednet import LEDNet, LEDNetPlus
-from adllie_arch.networks.night_unet import NightUNet, NightUNetPlus
-from adllie_arch.networks.restormer import Restormer, RestormerPlus
-from adllie_arch.networks.retinexformer import RetinexFormer, RetinexFormerPlus
-from adllie_arch.networks.retinexmamba import RetinexMamba, RetinexMambaPlus
-from adllie_arch.networks.wavemamba import WaveMamba, WaveMambaPlus
-from adllie_arch.registry import build_network, register_network
+Each name is imported on first use, so that `adllie_arch.errors` loads no torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from adllie_arch.defence.defend import defend
+    from adllie_arch.defence.defended import Defended
+    from adllie_arch.loading import load_network
+    from adllie_arch.networks import NETWORKS
+    from adllie_arch.networks.cwnet import CWNet, CWNetPlus
+    from adllie_arch.networks.dmfourllie import DMFourLLIE, DMFourLLIEPlus
+    from adllie_arch.networks.fdn import FDN, FDNPlus
+    from adllie_arch.networks.fourllie import FourLLIE, FourLLIEPlus
+    from adllie_arch.networks.lednet import LEDNet, LEDNetPlus
+    from adllie_arch.networks.night_unet import NightUNet, NightUNetPlus
+    from adllie_arch.networks.restormer import Restormer, RestormerPlus
+    from adllie_arch.networks.retinexformer import RetinexFormer, RetinexFormerPlus
+    from adllie_arch.networks.retinexmamba import RetinexMamba, RetinexMambaPlus
+    from adllie_arch.networks.wavemamba import WaveMamba, WaveMambaPlus
+    from adllie_arch.registry import build_network, register_network
 
 __all__ = [
     "FDN",
@@ -44,3 +51,18 @@ __all__ = [
     "load_network",
     "register_network",
 ]
+_MODULES_BY_NAME = {
+    "Defended": "defence.defended",
+    "NETWORKS": "networks",
+    "build_network": "registry",
+    "defend": "defence.defend",
+    "load_network": "loading",
+    "register_network": "registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'adllie_arch' has no attribute '{name}'")
+    module = importlib.import_module(f"adllie_arch.{_MODULES_BY_NAME.get(name, 'networks')}")
+    return getattr(module, name) if name in _MODULES_BY_NAME else module.NETWORKS[name]

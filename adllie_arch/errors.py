@@ -1,11 +1,28 @@
 """The exception for invalid user input, and helpers that format its messages."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from types import ModuleType
+
+_REMEDIES_BY_PACKAGE = {
+    "pillow_heif": "`pip install pillow-heif`, which includes the GPL-licensed x265 encoder",
+    "pyiqa": "`pip install --no-deps pyiqa`",  # its requirements include a second OpenCV
+}
 
 
 class UserError(ValueError):
     """An error that the user can correct. The message is one line: the cause, then the remedy."""
+
+
+def require_extra(module_name: str, purpose: str) -> ModuleType:
+    """Import a module of an optional package. If that fails, raise a UserError that says that `purpose` needs it."""
+    try:
+        return importlib.import_module(module_name)
+    except ImportError as error:
+        package = module_name.partition(".")[0]
+        remedy = _REMEDIES_BY_PACKAGE.get(package, f"`pip install {package}`")
+        raise UserError(f"{purpose} needs {package} ({summarize_error(error)}): run {remedy}") from error
 
 
 def format_error_line(error: Exception) -> str:

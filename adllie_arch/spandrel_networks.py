@@ -10,7 +10,7 @@ from typing import Any, get_args
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adllie_arch.errors import UserError, suggest_alternative, summarize_error
+from adllie_arch.errors import UserError, require_extra, suggest_alternative, summarize_error
 from adllie_arch.foreign_module import PROBE_ERRORS
 
 SPANDREL_TYPE = "Spandrel"
@@ -44,8 +44,7 @@ def _list_models() -> dict[str, tuple[Any, type[nn.Module]]]:
 
 def build_spandrel_network(architecture: str, **hyperparameters: Any) -> nn.Module:
     """Return an untrained model of spandrel's, such as "NAFNet". `hyperparameters` are its constructor's keywords."""
-    if not is_spandrel_installed():
-        raise UserError(f"the type {SPANDREL_TYPE} requires spandrel: run `pip install spandrel`")
+    require_extra("spandrel", f"the type {SPANDREL_TYPE}")
     models = _list_models()
     if architecture not in models:
         remedy = suggest_alternative(str(architecture), models)

@@ -10,6 +10,7 @@ import hashlib
 import importlib
 import importlib.util
 import itertools
+import logging
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
@@ -161,7 +162,7 @@ def import_user_modules(names: Iterable[str]) -> None:
     for name in [_normalize_name(name) for name in names]:
         if name in _imported_modules:
             continue
-        print(f"Importing {name}", file=sys.stderr)
+        logging.getLogger(__name__).warning(f"Importing {name}")
         try:
             _import_file(Path(name)) if name.endswith(".py") else _import_module(name)
         except UserError:

@@ -1,7 +1,7 @@
 """Finds the shipped option files by name, and resolves the `imports` of an option file."""
 
+import logging
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ def find_option_file(path: str | os.PathLike[str]) -> Path:
     name = path.as_posix().removeprefix("options/").removesuffix(".yml")
     if os.path.isfile(path) or name not in list_shipped_names():
         return path
-    print(f"Using the shipped option file {SHIPPED_DIRECTORY / name}.yml", file=sys.stderr)
+    logging.getLogger(__name__).warning(f"Using the shipped option file {SHIPPED_DIRECTORY / name}.yml")
     return SHIPPED_DIRECTORY / f"{name}.yml"
 
 

@@ -10,6 +10,7 @@ import torch
 import yaml
 from hypothesis import settings
 
+from adllie import console
 from adllie_arch import registry, user_modules
 from adllie_model.image_io.images import write_image
 from adllie_model.losses.vgg import build_vgg_layers
@@ -123,7 +124,7 @@ def run_pipeline(tmp_path, monkeypatch):
         logger.handlers[:] = [collector]
         basicsr.utils.logger.initialized_logger.clear()
         monkeypatch.setattr(sys, "argv", [runner, "-opt", write_options(opt, tmp_path), *arguments])
-        with contextlib.redirect_stdout(None):
+        with contextlib.redirect_stdout(None), console.show_logs():
             getattr(sys.modules[f"basicsr.{runner}"], f"{runner}_pipeline")(str(tmp_path / "site-packages"))
         return lines
 

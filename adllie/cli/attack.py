@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from adllie.argument_types import parse_jpeg_quality, parse_non_negative_float, parse_non_negative_int, parse_path
 from adllie.cli.shared_arguments import add_iso_argument, build_calibrated_pds, describe_camera
+from adllie_arch.errors import UserError
 
 if TYPE_CHECKING:
     from adllie.photos.output_plan import InputPhoto, Job
@@ -56,7 +57,6 @@ def run(arguments: argparse.Namespace) -> None:
     from adllie.photos.job_report import report_jobs, report_unsupported_files
     from adllie.photos.manifest import compute_digest, compute_file_digest
     from adllie.photos.output_plan import check_output_paths, find_photos, plan_file_job, plan_jobs, write_output
-    from adllie_arch.errors import UserError
     from adllie_model.image_io.photo import read_photo
 
     pds = _build_pds(arguments.camera, arguments.iso)

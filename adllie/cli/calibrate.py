@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from adllie import console
 from adllie.argument_types import parse_path, parse_positive_int
 from adllie.cli.shared_arguments import build_from_arguments, check_new_file, write_new_file
+from adllie_arch.errors import UserError, require_extra
 
 if TYPE_CHECKING:
     from adllie_model.calibration.calibration import Calibration, IsoResult
@@ -25,20 +26,17 @@ _CAVEATS = {
 
 
 def _get_plot_format(path: Path) -> str:
-    from adllie_arch.errors import UserError
-
     if (plot_format := path.suffix[1:].lower()) not in _PLOT_FORMATS:
         raise UserError(f"--plot must end in .png, .pdf or .svg, got {path}")
     return plot_format
 
 
 def _choose_plot_path(plot: Path | None, output: Path, input_paths: list[Path]) -> Path | None:
-    from adllie_arch.errors import UserError
     from adllie_model.calibration.inputs import PLOT_SUFFIX
 
-    if importlib.util.find_spec("matplotlib") is None:
-        if plot:
-            raise UserError("--plot needs matplotlib: run `pip install matplotlib`")
+    if plot:
+        require_extra("matplotlib", "--plot")
+    elif importlib.util.find_spec("matplotlib") is None:
         console.print_notice("writing the profile only: for the plot, run `pip install matplotlib`")
         return None
     path = plot or output.with_name(output.stem + PLOT_SUFFIX)
@@ -118,7 +116,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from adllie_arch.errors import UserError
     from adllie_model.calibration.calibration import calibrate_camera
     from adllie_model.calibration.inputs import CalibrationSettings, list_input_paths, read_input_files
     from adllie_model.pds.camera_profile import PROFILE_SUFFIXES, format_camera_profile

@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from adllie import console
 from adllie.argument_types import parse_non_negative_int, parse_path
+from adllie_arch.errors import UserError
 
 # All are public domain or CC0; scikit-image's documentation credits their authors.
 _PHOTO_NAMES = {
@@ -44,8 +46,6 @@ def _run_basicsr(runner: str, directory: Path, overrides: list[str], iterations:
     """Run in `directory`, with a progress progress_bar instead of the log, which BasicSR also writes to a file."""
     from tqdm import tqdm
 
-    from adllie_arch.errors import UserError
-
     command = [sys.executable, "-m", "adllie", runner, "-opt", str(_OPTION_FILE), "--force_yml", *overrides]
     lines = []
     with (
@@ -72,7 +72,7 @@ def _report_results(directory: Path) -> None:
     from adllie_model.image_io.images import decode_image, write_image
 
     rows = []
-    print(f"{'PSNR on unseen photos':24}{'before':>8}{'after':>8}")
+    console.print_result(f"{'PSNR on unseen photos':24}{'before':>8}{'after':>8}")
     for name in _PHOTO_NAMES["test"]:
         subdirectories = ("data/test/low", "results/demo/visualization/unseen", "data/test/high")
         low, result, high = (
@@ -80,12 +80,12 @@ def _report_results(directory: Path) -> None:
             for subdirectory in subdirectories
         )
         input_psnr, output_psnr = (skimage.metrics.peak_signal_noise_ratio(high, image) for image in (low, result))
-        print(f"{name:24}{input_psnr:8.2f}{output_psnr:8.2f}")
+        console.print_result(f"{name:24}{input_psnr:8.2f}{output_psnr:8.2f}")
         rows.append(np.hstack([low, result, high]))
     width = max(row.shape[1] for row in rows)
     comparison = np.vstack([np.pad(row, ((0, 0), (0, width - row.shape[1]), (0, 0))) for row in rows])
     write_image(directory / "before_after.png", comparison)
-    print(f"Input, result and original: {directory / 'before_after.png'}")
+    console.print_result(f"Input, result and original: {directory / 'before_after.png'}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -97,7 +97,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from adllie_arch.errors import UserError
     from adllie_model.host.dependency import require_basicsr
     from adllie_model.losses.vgg import download_weights
 

@@ -17,6 +17,7 @@ from adllie.cli.shared_arguments import (
     add_weights_argument,
     open_command_network,
 )
+from adllie_arch.errors import UserError, format_truncated_list, require_extra
 
 if TYPE_CHECKING:
     from adllie.photos.output_plan import InputPhoto
@@ -27,16 +28,14 @@ if TYPE_CHECKING:
 def _find_inputs(paths: list[Path], output: Path, skip_videos: bool) -> tuple[list[InputPhoto], list[Path]]:
     """Without PyAV, videos in directories are skipped with a notice, unless there is nothing else."""
     from adllie.photos.output_plan import find_photos, is_video_path
-    from adllie_arch.errors import UserError, format_truncated_list
 
     inputs, unsupported_paths = find_photos(paths, output, include_videos=not skip_videos)
     video_paths = [entry.path for entry in inputs if is_video_path(entry.path)]
     if video_paths and not importlib.util.find_spec("av"):
-        message = f"{format_truncated_list(video_paths)}: videos need `pip install av`"
         inputs = [entry for entry in inputs if not is_video_path(entry.path)]
         if not inputs or set(paths) & set(video_paths):
-            raise UserError(f"cannot enhance {message}")
-        console.print_notice(f"skipped {message}")
+            require_extra("av", f"enhancing {format_truncated_list(video_paths)}")
+        console.print_notice(f"skipped {format_truncated_list(video_paths)}: videos need `pip install av`")
     return inputs, unsupported_paths
 
 
@@ -54,7 +53,6 @@ def _read_reference(path: Path) -> Photo:
 def _lock_to_first_photo(settings: Settings, photos: list[InputPhoto]) -> tuple[Settings, str | None]:
     """Return the settings with the first readable photo's exposure, and that photo's digest."""
     from adllie.photos.manifest import compute_file_digest
-    from adllie_arch.errors import UserError
 
     for photo in photos:
         with contextlib.suppress(UserError):  # the photo's own job reports it

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from adllie import console
 from adllie.argument_types import parse_path
 from adllie.cli.shared_arguments import (
     add_import_argument,
@@ -15,6 +15,7 @@ from adllie.cli.shared_arguments import (
     check_writable,
     open_command_network,
 )
+from adllie_arch.errors import UserError
 from adllie_model.metrics.registry import build_metrics, requires_reference
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 
 def _find_images(outputs: Path, references: Path | None, suffix: str) -> PairedImages:
-    from adllie_arch.errors import UserError
     from adllie_model.data.layouts import StorePair
     from adllie_model.data.pairing import Pair, PairedImages, find_pairs, match_pairs
     from adllie_model.data.storage import DirectoryStore, open_store
@@ -84,7 +84,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import torch
 
-    from adllie_arch.errors import UserError
     from adllie_model.evaluation.image_sets import score_images
     from adllie_model.evaluation.score_files import (
         FORMATTERS,
@@ -122,8 +121,8 @@ def run(arguments: argparse.Namespace) -> None:
         images=str(arguments.outputs),
         references=arguments.references and str(arguments.references),
     )
-    print(format_json(scores) if arguments.json else format_table(scores, arguments.per_image) + "\n", end="")
+    console.print_lines(format_json(scores) if arguments.json else format_table(scores, arguments.per_image))
     for line in describe_missing_scores(scores) if arguments.json else ():
-        print(line, file=sys.stderr)
+        console.print_notice(line)
     for file in arguments.output:
         write_scores(scores, file)

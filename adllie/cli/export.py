@@ -10,6 +10,7 @@ from adllie.cli.shared_arguments import (
     add_weights_argument,
     open_command_network,
 )
+from adllie_arch.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from adllie_arch.errors import UserError
     from adllie_model.files import open_atomic, remove_partial_files
     from adllie_model.inference.onnx_export import CHECKED_SHAPES, export_network
 

@@ -22,6 +22,7 @@ from adllie.cli.shared_arguments import (
     describe_camera,
     open_command_network,
 )
+from adllie_arch.errors import UserError, format_truncated_list
 
 if TYPE_CHECKING:
     import torch
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
 
 def _build_trainable_copy(loaded: Backbone) -> Backbone:
     """A loaded network is frozen. A rebuilt one has only the parameters frozen that its constructor freezes."""
-    from adllie_arch.errors import UserError
     from adllie_arch.loading import get_network_config
     from adllie_arch.registry import build_network
 
@@ -54,7 +54,6 @@ def _compute_weights_digest(network: Backbone) -> str:
 
 def _list_caveats(held_out_set: PairedDataset, records: list[DataRecord], network: Backbone) -> list[str]:
     """Return the sentences that qualify the scores."""
-    from adllie_arch.errors import format_truncated_list
     from adllie_model.training.data_record import find_trained_names
     from adllie_model.training.finetune.alignment import AlignedImages
 
@@ -162,7 +161,6 @@ def run(arguments: argparse.Namespace) -> None:
     from adllie.photos.manifest import compute_digest
     from adllie.photos.network_loading import list_weight_files
     from adllie_arch.checkpoint import load_weights, read_state
-    from adllie_arch.errors import UserError
     from adllie_arch.loading import get_network_config
     from adllie_arch.registry import read_user_sources
     from adllie_model.image_io.images import write_image

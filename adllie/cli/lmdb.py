@@ -7,7 +7,9 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from adllie import console
 from adllie.argument_types import parse_non_negative_int, parse_path
+from adllie_arch.errors import UserError, format_truncated_list
 
 if TYPE_CHECKING:
     import numpy as np
@@ -56,7 +58,6 @@ def _format_summary(job: ConversionJob, directory: Path) -> str:
 def _format_overlap(
     split: str, job: ConversionJob, thumbnails: list[np.ndarray], training_thumbnails: list[np.ndarray]
 ) -> str:
-    from adllie_arch.errors import format_truncated_list
     from adllie_model.data.scenes import find_training_overlap
 
     is_repeated = find_training_overlap(job.images.pairs, thumbnails, training_thumbnails)
@@ -84,7 +85,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from adllie_arch.errors import UserError
     from adllie_model.data.convert import ConversionJob, Converter
     from adllie_model.data.layouts import find_datasets
     from adllie_model.data.pairing import find_pairs, find_split
@@ -103,6 +103,6 @@ def run(arguments: argparse.Namespace) -> None:
     converter = Converter(arguments.threads, arguments.overwrite, arguments.tiled, arguments.allow_brighter)
     thumbnails = converter(jobs, arguments.output)
     for subdirectory, job in jobs.items():
-        print(_format_summary(job, arguments.output / subdirectory))
+        console.print_result(_format_summary(job, arguments.output / subdirectory))
         if subdirectory.name in ("val", "test") and (train := subdirectory.with_name("train")) in jobs:
-            print(_format_overlap(subdirectory.name, job, thumbnails[subdirectory], thumbnails[train]))
+            console.print_result(_format_overlap(subdirectory.name, job, thumbnails[subdirectory], thumbnails[train]))

@@ -17,6 +17,7 @@ from adllie.cli.shared_arguments import (
     add_weights_argument,
     open_command_network,
 )
+from adllie_arch.errors import UserError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -35,7 +36,6 @@ def _list_readers(inputs: list[Path]) -> list[_Reader]:
     """List the photos, then the images of each LMDB, whose paths are the database's with the image's name."""
     from adllie.photos.job_report import report_unsupported_files
     from adllie.photos.output_plan import find_photos
-    from adllie_arch.errors import UserError
     from adllie_model.data.storage import is_database_path, open_store
 
     photo_inputs = [path for path in inputs if not is_database_path(path)]
@@ -59,7 +59,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from adllie.photos.job_report import exit_on_failures
-    from adllie_arch.errors import UserError
     from adllie_model.inference.engine import Engine
 
     readers = _list_readers(arguments.inputs)
@@ -78,5 +77,5 @@ def run(arguments: argparse.Namespace) -> None:
         if not arguments.as_json:
             console.print_result(f"k {record['shot']:.2e}  sigma {record['read']:.2e}  {path}")
     if arguments.as_json:
-        print(json.dumps(rows, indent=2))
+        console.print_lines(json.dumps(rows, indent=2))
     exit_on_failures(len(readers) - len(rows), len(readers))

@@ -103,7 +103,7 @@ def main(argv: list[str] | None = None) -> None:
         _import_torch()
     from adllie_arch.user_modules import import_user_modules
 
-    with console.report_errors(), contextlib.ExitStack() as stack:
+    with console.report_errors(), console.show_logs(), contextlib.ExitStack() as stack:
         if arguments.command not in _RUNNERS:
             stack.enter_context(console.exit_on_signals())
             stack.enter_context(console.format_warnings())

@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from adllie import console
 from adllie.argument_types import parse_non_negative_float, parse_path, parse_positive_int, parse_size
 from adllie.cli.shared_arguments import (
     add_device_argument,
@@ -16,6 +17,7 @@ from adllie.cli.shared_arguments import (
     open_command_network,
     split_weight_files,
 )
+from adllie_arch.errors import UserError
 
 if TYPE_CHECKING:
     from adllie.photos.network_loading import Settings
@@ -40,7 +42,6 @@ def _is_option_file(source: str) -> bool:
 
 
 def _open_source(source: str, settings: Settings) -> Backbone:
-    from adllie_arch.errors import UserError
     from adllie_arch.user_modules import import_user_modules
     from adllie_arch.weights import MODEL_NAMES
     from adllie_model.option_files import find_option_file, resolve_imports
@@ -100,7 +101,6 @@ def run(arguments: argparse.Namespace) -> None:
     import torch
     from tqdm import tqdm
 
-    from adllie_arch.errors import UserError
     from adllie_model.inference.profiling import profile_network
     from adllie_model.runtime.device import choose_device
 
@@ -126,7 +126,7 @@ def run(arguments: argparse.Namespace) -> None:
         "batch_size": arguments.batch_size,
         "fast": arguments.fast,
     }
-    print(
+    console.print_lines(
         json.dumps({"profiles": rows, "protocol": protocol}, indent=2)
         if arguments.as_json
         else _format_table(rows, protocol)

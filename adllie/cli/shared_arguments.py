@@ -17,6 +17,7 @@ from adllie.argument_types import (
     parse_positive_int,
     parse_setting,
 )
+from adllie_arch.errors import UserError
 from adllie_model.metrics.registry import METRIC_NAMES
 
 if TYPE_CHECKING:
@@ -72,7 +73,6 @@ def add_weights_argument(parser: argparse.ArgumentParser) -> None:
 def open_command_network(weights: Weights, settings: Settings = ()) -> Backbone:
     """Import BasicSR, which takes seconds, only if the checkpoint records a type that is not registered yet."""
     from adllie.photos.network_loading import open_network
-    from adllie_arch.errors import UserError
     from adllie_arch.registry import UnregisteredNetworkError
 
     try:
@@ -133,7 +133,6 @@ def add_camera_arguments(parser: argparse.ArgumentParser, iso_usage: str) -> Non
 
 def build_calibrated_pds(camera: Path | None, iso: list[int] | None) -> PDS:
     """Return the default distributions if `camera` is None."""
-    from adllie_arch.errors import UserError
     from adllie_model.pds import PDS
 
     if iso and not camera:
@@ -155,16 +154,12 @@ def describe_camera(pds: PDS) -> dict[str, Any] | None:
 
 def check_writable(file: Path) -> None:
     """Called before scoring, which may take an hour."""
-    from adllie_arch.errors import UserError
-
     directory = next(parent for parent in file.absolute().parents if parent.exists())
     if file.is_dir() or not directory.is_dir() or not os.access(directory, os.W_OK):
         raise UserError(f"cannot write a file at {file}: pass another path to -o")
 
 
 def check_new_file(path: Path, overwrite: bool) -> None:
-    from adllie_arch.errors import UserError
-
     check_writable(path)
     if os.path.lexists(path) and not overwrite:
         raise UserError(f"{path} already exists: add --overwrite, or change -o")

@@ -1,9 +1,7 @@
 """`adllie ui`"""
 
 import argparse
-import importlib.util
 import os
-import sys
 import threading
 import webbrowser
 
@@ -16,6 +14,7 @@ from adllie.cli.shared_arguments import (
     add_weights_argument,
     open_command_network,
 )
+from adllie_arch.errors import UserError, require_extra
 
 
 def _parse_port(text: str) -> int:
@@ -38,11 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from adllie.ui.library import open_library
-    from adllie_arch.errors import UserError
     from adllie_model.inference.engine import Engine
 
-    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
-        raise UserError("the page requires a web server: run `pip install starlette uvicorn`")
+    for package in ("uvicorn", "starlette"):
+        require_extra(package, "the page")
     from adllie.ui.server import HOST, open_listener, run_server
 
     with open_listener(arguments.port) as listener:
@@ -50,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
         url = f"http://{HOST}:{listener.getsockname()[1]}/"
         try:
             with open_library(engine) as library, run_server(library, listener) as server_thread:
-                print(url, flush=True)
+                console.print_result(url)
                 console.print_notice("open this address in a browser; Ctrl-C stops the server")
                 if arguments.open_browser:  # `webbrowser.open` may wait until the browser exits
                     threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
@@ -58,6 +56,5 @@ def run(arguments: argparse.Namespace) -> None:
                     server_thread.join(timeout=0.5)  # on Windows, signals do not interrupt a join
         except SystemExit as signal_exit:
             # A thread inside PyTorch cannot be interrupted, and would abort the interpreter's finalization.
-            sys.stderr.flush()
             os._exit(signal_exit.code if isinstance(signal_exit.code, int) else 1)
     raise UserError("the server stopped unexpectedly: see its error above")

@@ -3,7 +3,6 @@
 from typing import NamedTuple, get_args
 
 import numpy as np
-from tqdm import tqdm
 
 from adllie_arch.errors import UserError, format_truncated_list
 from adllie_model.calibration.fit import NoiseFit, fit_noise
@@ -12,6 +11,7 @@ from adllie_model.calibration.level_bins import NoisePoints, concatenate_points
 from adllie_model.calibration.measurement import Evidence, NoiseMeasurement
 from adllie_model.pds.camera_profile import MAX_GAIN, CameraProfile, IsoNoise, NoiseSource
 from adllie_model.pds.cameras import SRGB_TO_XYZ, srgb_to_camera
+from adllie_model.runtime.progress import track_progress
 
 _GAIN_PERCENTILES = (5, 95)
 _SUFFICIENT_READ_ERROR = 0.04
@@ -109,7 +109,7 @@ def _build_entry(result: IsoResult) -> IsoNoise:
 def calibrate_camera(files: list[InputFile], settings: CalibrationSettings, notify: NoticeCallback) -> Calibration:
     """`files` is from `read_input_files`. Each file or ISO that is left out is reported to `notify`."""
     measurement = NoiseMeasurement(settings, notify)
-    for file in tqdm(files, "Measuring noise", unit="file", leave=False, disable=None):
+    for file in track_progress(files, "Measuring noise"):
         measurement.add_file(file)
     measurement.finish()
     fits = (_fit_iso(iso, evidence, settings.source, notify) for iso, evidence in sorted(measurement.evidence.items()))

@@ -1,6 +1,5 @@
 """Finds the files of one camera, and orders them so that the frames of a burst are adjacent."""
 
-import importlib.util
 import os
 import re
 from collections import Counter
@@ -11,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags
-from tqdm import tqdm
 
-from adllie_arch.errors import UserError, format_truncated_list, suggest_alternative
+from adllie_arch.errors import UserError, format_truncated_list, require_extra, suggest_alternative
 from adllie_model.image_io.discovery import list_files
 from adllie_model.image_io.exif import EXIF_PREFIX
 from adllie_model.image_io.formats import SUFFIXES
@@ -21,6 +19,7 @@ from adllie_model.image_io.formats.camera_raw import is_raw_path
 from adllie_model.image_io.photo import read_photo
 from adllie_model.image_io.raw.tags import RawTags, parse_raw_tags, read_raw_tags
 from adllie_model.pds.camera_profile import MAX_ISO, NoiseSource
+from adllie_model.runtime.progress import track_progress
 
 PLOT_SUFFIX = ".noise.png"
 _ISO_IN_PATH = re.compile(r"(?<![a-z])iso[ _-]?0*([1-9]\d{0,6})(?!\d)", re.IGNORECASE)
@@ -163,9 +162,9 @@ def _select_camera(files: list[InputFile], model: str | None, notify: NoticeCall
 def read_input_files(paths: list[Path], settings: CalibrationSettings, notify: NoticeCallback) -> list[InputFile]:
     """Return one camera's files, ordered by `burst_key`. An unusable file is reported to `notify`."""
     paths, files, errors = _select_file_type(paths, settings, notify), [], []
-    if any(map(is_raw_path, paths)) and importlib.util.find_spec("rawpy") is None:
-        raise UserError("raw files need rawpy: run `pip install rawpy`")
-    for path in tqdm(paths, "Reading tags", leave=False, delay=2, disable=None):
+    if any(map(is_raw_path, paths)):
+        require_extra("rawpy", "a raw file")
+    for path in track_progress(paths, "Reading tags"):
         try:
             files.append(_read_input_file(path, settings.iso, notify))
         except UserError as error:

@@ -29,6 +29,7 @@ from adllie_model.data.thumbnails import make_thumbnail
 from adllie_model.data.tiled_image import append_tiles, encode_tiles
 from adllie_model.image_io.headers import is_plain_png
 from adllie_model.image_io.opencv import encode_rgb
+from adllie_model.runtime.progress import track_progress
 
 _MAX_KEY_BYTES = 511  # LMDB's limit
 _MAP_MARGIN_BYTES = 1 << 20  # for tree pages and padding
@@ -139,7 +140,7 @@ class Converter:
         pair_counts = {subdirectory: len(job.images.pairs) for subdirectory, job in jobs.items()}
         with (
             open_scratch_directory(directory) as work_directory,
-            tqdm(total=sum(pair_counts.values()), unit="pair", leave=False, delay=0.5) as progress_bar,
+            track_progress(None, "Converting", sum(pair_counts.values())) as progress_bar,
         ):
             try:  # smallest first, as an error in one split often affects all
                 thumbnails = {}

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
-from tqdm import tqdm
 
 from adllie_arch.errors import UserError
 from adllie_arch.exposure import sample_pixels
@@ -22,6 +21,7 @@ from adllie_model.image_io.images import to_tensor
 from adllie_model.image_io.pixels import get_max_value
 from adllie_model.options import build_from_options
 from adllie_model.pds import AttackParameters
+from adllie_model.runtime.progress import track_progress
 
 _FRAME_SIZE = 48
 _MAX_THREAD_COUNT = 4  # each holds a decoded pair, which may take a gigabyte
@@ -115,9 +115,7 @@ class PairedDataset(Dataset[dict[str, Any]]):
             return {index: self._make_item(selection, low, high) for index, selection in groups[key].items()}
 
         with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREAD_COUNT)) as pool:
-            loaded = tqdm(
-                pool.map(load_group, groups), "Loading images", len(groups), leave=False, delay=2, disable=None
-            )
+            loaded = track_progress(pool.map(load_group, groups), "Loading images", len(groups))
             items = {index: item for group in loaded for index, item in group.items()}
         return [items[sample_index] for sample_index in sample_indices]
 

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from adllie_arch.errors import UserError
 from adllie_model.data.pairing import Pair, PairedImages, normalize_without_role
 from adllie_model.data.storage import THREAD_COUNT
+from adllie_model.runtime.progress import track_progress
 
 _SAME_SCENE_CORRELATION = 0.95  # the minimum for two thumbnails of one scene
 _BLOCK_SIZE = 256  # thumbnails compared at once; this bounds the memory in use
@@ -59,9 +59,7 @@ def _find_scenes(images: PairedImages, limit: int) -> list[frozenset[str]]:
     end_frames = [(rank, frame) for rank, clip in enumerate(order) for frame in {clips[clip][0], clips[clip][-1]}]
     with ThreadPoolExecutor(THREAD_COUNT) as pool:
         thumbnails = pool.map(images.high.read_thumbnail, [images.pairs[frame].high for _, frame in end_frames])
-        rows = _standardize(
-            list(tqdm(thumbnails, "Finding scenes", len(end_frames), leave=False, delay=2, disable=None))
-        )
+        rows = _standardize(list(track_progress(thumbnails, "Finding scenes", len(end_frames))))
     clip_ranks, is_selected = np.array([rank for rank, _ in end_frames]), np.zeros(len(end_frames), bool)
     scenes: list[frozenset[str]] = []
     while len(scenes) < limit and not is_selected.all():

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from adllie_arch.backbone import Backbone
 from adllie_model.data.pairing import PairedImages
@@ -23,6 +22,7 @@ from adllie_model.inference.tone import DEFAULT_TONE
 from adllie_model.inference.transfer import Image, upload_tensor
 from adllie_model.metrics.fidelity import PixelwiseMetric
 from adllie_model.metrics.protocol import apply_self_ensemble, convert_to_8bit_range
+from adllie_model.runtime.progress import track_progress
 
 
 class _Sample(NamedTuple):
@@ -93,7 +93,7 @@ def score_images(
         isinstance(metric, PixelwiseMetric) for metric in scorer.metrics.values()
     )
     with (
-        tqdm(total=len(images.pairs), unit="image", leave=False, delay=1) as progress,
+        track_progress(None, "Scoring", len(images.pairs)) as progress,
         _use_single_thread() if is_pixelwise_only else contextlib.nullcontext(),
         prefetch_pairs(images, device) as loaded,
     ):

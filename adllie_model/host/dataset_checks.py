@@ -1,8 +1,8 @@
 """Validates the `datasets` block of a run: its keys, its files, and the overlap of validation with training."""
 
 import copy
+import logging
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +107,7 @@ def _label_training_overlap(opt: dict[str, Any], datasets: dict[str, Any]) -> No
             raise UserError(f"{cause}, so it cannot measure generalization or select a checkpoint: {remedy}")
         options["name"] = options["name"].removesuffix(OVERLAP_SUFFIX) + OVERLAP_SUFFIX
         if opt["rank"] == 0:
-            print(f"{cause}, so its scores are labelled '{options['name']}': {remedy}.", file=sys.stderr)
+            logging.getLogger(__name__).warning(f"{cause}, so its scores are labelled '{options['name']}': {remedy}.")
 
 
 def validate_datasets(opt: dict[str, Any]) -> None:

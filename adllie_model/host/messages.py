@@ -17,9 +17,9 @@ _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.E
 def _handle_error(error: BaseException | None) -> bool:
     """Print an expected error. Return False if the error needs a traceback."""
     if isinstance(error, UserError):
-        print(format_error_line(error), file=sys.stderr)
+        logging.getLogger(__name__).error(format_error_line(error))
     elif isinstance(error, OSError) and error.errno in _STORAGE_ERRORS:
-        print(f"{format_error_line(error)}: check the run directory and its free space", file=sys.stderr)
+        logging.getLogger(__name__).error(f"{format_error_line(error)}: check the run directory and its free space")
     else:
         return isinstance(error, KeyboardInterrupt)
     return True

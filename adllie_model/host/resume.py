@@ -1,6 +1,6 @@
 """Finds, verifies and loads the training state to resume from."""
 
-import sys
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ def _load_latest_state(manager: CheckpointManager) -> tuple[Path, dict[str, Any]
             state_path = manager.get_state_path(iteration)
             return state_path, read_file(state_path)
         except UserError as error:
-            print(f"Skipping iteration {iteration}: {error}", file=sys.stderr)
+            logging.getLogger(__name__).warning(f"Skipping iteration {iteration}: {error}")
     if iterations:
         raise UserError(f"no state in {manager.state_directory} can be read: omit --auto_resume to start a new run")
     return None
@@ -33,7 +33,9 @@ def load_resume_state(opt: dict[str, Any]) -> dict[str, Any] | None:
     path_and_state = _load_latest_state(build_checkpoint_manager(opt)) if opt["auto_resume"] else None
     is_automatic = path_and_state is not None
     if path_and_state and paths.get("resume_state"):
-        print(f"--auto_resume selects {path_and_state[0]}: omit it to use path.resume_state.", file=sys.stderr)
+        logging.getLogger(__name__).warning(
+            f"--auto_resume selects {path_and_state[0]}: omit it to use path.resume_state."
+        )
     if path_and_state is None and paths.get("resume_state"):
         path_and_state = Path(paths["resume_state"]), read_file(Path(paths["resume_state"]))
     if path_and_state is None:

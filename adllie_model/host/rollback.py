@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
+import logging
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,6 @@ def archive_stale_files(paths: dict[str, Any], iteration: int) -> None:
     for path in stale_files:  # states first, so that a kill leaves no state without its checkpoint
         (archive_directory / path.parent.name).mkdir(parents=True, exist_ok=True)
         path.rename(archive_directory / path.parent.name / path.name)
-    print(
-        f"Resuming from iteration {iteration}: moved {len(stale_files)} superseded files to {archive_directory}.",
-        file=sys.stderr,
+    logging.getLogger(__name__).warning(
+        f"Resuming from iteration {iteration}: moved {len(stale_files)} superseded files to {archive_directory}."
     )

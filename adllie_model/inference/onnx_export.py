@@ -1,6 +1,5 @@
 """Exports a network and any tone mapping to ONNX, with dynamic batch size, height and width, or for one shape."""
 
-import importlib.util
 import io
 import itertools
 import warnings
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from adllie_arch.backbone import Backbone
-from adllie_arch.errors import UserError, summarize_error
+from adllie_arch.errors import UserError, require_extra, summarize_error
 from adllie_arch.tone_mapping import tone_map
 from adllie_model.inference.engine import Engine
 from adllie_model.inference.onnx_branches import DecisionRecorder, check_size_branches
@@ -166,8 +165,7 @@ def _clear_annotations(message: Any) -> None:
 
 def _export_complex_network(network: Backbone, size: Size) -> bytes:
     """The tracer has no complex tensors, so a network that calls `torch.fft` needs the slower exporter."""
-    if importlib.util.find_spec("onnxscript") is None:
-        raise UserError("exporting a network that calls torch.fft requires ONNX Script: run `pip install onnxscript`")
+    require_extra("onnxscript", "exporting a network that calls torch.fft")
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
@@ -202,12 +200,8 @@ def export_network(network: Backbone, size: Size | None = None) -> tuple[bytes, 
         raise UserError(f"--size must have sides from 1 to {MAX_SIDE}, got {size[0]}x{size[1]}")
     engine, name = Engine(network, "cpu"), _get_network_name(network)
     fft_names = _check_operators(engine, size)
-    try:
-        import onnx  # noqa: F401
-        import onnxruntime  # type: ignore[import-untyped]
-    except ImportError:
-        raise UserError("exporting requires ONNX: run `pip install onnx onnxruntime`") from None
-
+    require_extra("onnx", "exporting")
+    onnxruntime = require_extra("onnxruntime", "exporting")
     remedy = "use it in PyTorch" if size else "pass --size HxW, or use it in PyTorch"
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # fatal only: its errors are raised too

@@ -1,11 +1,13 @@
-"""BRISQUE, PI and FID, through pyiqa. Its licence is non-commercial, so it is an extra."""
+"""BRISQUE, PI, FID and any metric by its name, through pyiqa. Its licence is non-commercial, so it is an extra."""
 
 import contextlib
 import functools
+import json
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,15 +15,15 @@ from PIL import Image
 from torch import Tensor, nn
 
 from adllie_arch.checkpoint_file import verify_checksums
-from adllie_model.metrics.loading import import_extra, translate_load_errors
-from adllie_model.metrics.metric import Metric, NotComputableError, SetMetric, require_size
+from adllie_arch.errors import UserError, require_extra, suggest_alternative, summarize_error
+from adllie_model.metrics.metric import Metric, NotComputableError, SetMetric, require_size, translate_load_errors
 from adllie_model.overrides import override_items
 
 _INCEPTION_INPUT_SIZE = 299
 
 
 @contextlib.contextmanager
-def prepare_loading(file_name: str, weights: str | None) -> Iterator[str | None]:
+def _prepare_loading(file_name: str, weights: str | None) -> Iterator[str | None]:
     """Yield the path of local weights, or None. Keeps pyiqa from unpickling code and from advancing the RNG."""
     if weights:
         verify_checksums(Path(weights).expanduser())
@@ -32,16 +34,16 @@ def prepare_loading(file_name: str, weights: str | None) -> Iterator[str | None]
 
 @functools.cache
 def _load_brisque(weights: str | None) -> nn.Module:
-    module = import_extra("pyiqa.archs.brisque_arch")
-    with prepare_loading("brisque_svm_weights.pth", weights) as path:
+    module = require_extra("pyiqa.archs.brisque_arch", "this metric")
+    with _prepare_loading("brisque_svm_weights.pth", weights) as path:
         return module.BRISQUE(pretrained_model_path=path)
 
 
 @functools.cache
 def _load_nrqm_and_niqe(weights: str | None) -> tuple[nn.Module, nn.Module]:
     """Return the two components of pyiqa's PI, whose own constructor takes no paths."""
-    module = import_extra("pyiqa.archs.nrqm_arch")
-    with prepare_loading("NRQM_model.mat with niqe_modelparameters.mat beside it", weights) as path:
+    module = require_extra("pyiqa.archs.nrqm_arch", "this metric")
+    with _prepare_loading("NRQM_model.mat with niqe_modelparameters.mat beside it", weights) as path:
         niqe_path = path and str(Path(path).with_name("niqe_modelparameters.mat"))
         return (
             module.NRQM(crop_border=4, color_space="ycbcr", pretrained_model_path=path),
@@ -51,9 +53,9 @@ def _load_nrqm_and_niqe(weights: str | None) -> tuple[nn.Module, nn.Module]:
 
 @functools.cache
 def _load_inception(weights: str | None) -> nn.Module:
-    module = import_extra("pyiqa.archs.inception")
+    module = require_extra("pyiqa.archs.inception", "this metric")
     with (
-        prepare_loading("pt_inception-2015-12-05-6726825d.pth", weights) as path,
+        _prepare_loading("pt_inception-2015-12-05-6726825d.pth", weights) as path,
         override_items(vars(module), FID_WEIGHTS_URL=path or module.FID_WEIGHTS_URL),
     ):
         return module.InceptionV3().eval()
@@ -135,3 +137,64 @@ class FID(SetMetric):
         if len(features) < 2:
             raise NotComputableError("fewer than two images")
         return compute_frechet_distance(*torch.stack(list(features), 1).cpu())
+
+
+def get_pyiqa_config(name: str) -> Mapping[str, Any]:
+    """Return pyiqa's entry for a metric, without loading its weights."""
+    configs = require_extra("pyiqa.default_model_configs", "this metric").DEFAULT_CONFIGS
+    if name not in configs:
+        raise UserError(f"pyiqa has no metric '{name}': {suggest_alternative(name, configs)}")
+    if "fid" in name or name == "inception_score":  # the names for which pyiqa takes directories
+        raise UserError(f"pyiqa's {name} scores whole directories: use the metric fid (calculate_fid)")
+    return configs[name]
+
+
+@functools.cache
+def _load_network(name: str, weights: str | None, options_json: str) -> nn.Module:
+    pyiqa = require_extra("pyiqa", "this metric")
+    try:
+        with _prepare_loading(f"weights for {name}", weights) as path:
+            options = json.loads(options_json) | ({"pretrained_model_path": path} if path else {})
+            return pyiqa.create_metric(name, device="cpu", **options)
+    except UserError as error:
+        if not isinstance(error.__cause__, ImportError | TypeError):
+            raise
+        remedy = "install that package" if isinstance(error.__cause__, ImportError) else "correct its options"
+        raise UserError(f"pyiqa cannot build {name} ({summarize_error(error.__cause__)}): {remedy}") from error
+
+
+@dataclass(frozen=True)
+class PyiqaMetric(Metric):
+    """`options` are the keywords of `pyiqa.create_metric`, and `weights` is its `pretrained_model_path`."""
+
+    metric: str
+    weights: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        config = get_pyiqa_config(self.metric)
+        object.__setattr__(self, "better", "lower" if config.get("lower_better") else "higher")
+        object.__setattr__(self, "needs_reference", config["metric_mode"] == "FR")
+        self._get_network()
+
+    def _get_network(self) -> nn.Module:
+        return _load_network(self.metric, self.weights, json.dumps(self.options, sort_keys=True, default=str))
+
+    @property
+    def definition(self) -> str:
+        options = "".join(f", {key}={value}" for key, value in self.options.items())
+        source = f", from {self.weights}" if self.weights else ""
+        return f"{self.metric} of pyiqa {require_extra('pyiqa', 'this metric').__version__}{options}{source}"
+
+    def __call__(self, image: Tensor, reference: Tensor | None) -> Tensor:
+        network = self._get_network().to(image.device)
+        inputs = [image, reference] if self.needs_reference and reference is not None else [image]
+        # Some metrics sample crops. A score must be repeatable, and must not advance a training run's generator.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            try:
+                return network(*(tensor[None] / 255 for tensor in inputs)).reshape(())
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # each metric rejects a small or flat image with its own exception type
+                raise NotComputableError(summarize_error(error)) from error

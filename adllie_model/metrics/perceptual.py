@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from adllie_arch.checkpoint import read_state
+from adllie_arch.errors import require_extra
 from adllie_model.losses.vgg import download_weights
-from adllie_model.metrics.loading import import_extra, translate_load_errors
-from adllie_model.metrics.metric import Metric, require_size
+from adllie_model.metrics.metric import Metric, require_size, translate_load_errors
 
 _TRUNK_NAMES = {"alex": "AlexNet", "vgg": "VGG-16"}
 _MIN_INPUT_SIZES = {"alex": 31, "vgg": 16}
@@ -28,7 +28,7 @@ def _load_trunk_weights(net: str, weights: str | None) -> dict[str, Tensor]:
 
 @functools.cache
 def _load_network(net: str, weights: str | None) -> nn.Module:
-    lpips = import_extra("lpips")
+    lpips = require_extra("lpips", "LPIPS")
     # On the meta device no weights are initialized, which would take time and advance the run's RNG.
     with torch.device("meta"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # lpips uses deprecated torchvision arguments
@@ -52,7 +52,7 @@ class LPIPS(Metric):
 
     @property
     def definition(self) -> str:
-        return f"LPIPS 0.1 on {_TRUNK_NAMES[self.net]}" + f" from {self.weights}" * bool(self.weights)
+        return f"LPIPS 0.1 on {_TRUNK_NAMES[self.net]}" + (f" from {self.weights}" if self.weights else "")
 
     def __call__(self, image: Tensor, reference: Tensor) -> Tensor:
         require_size(image, _MIN_INPUT_SIZES[self.net])

@@ -35,7 +35,7 @@ METRIC_TYPES = {
     "calculate_niqe": MetricType("niqe.NIQE", {"niqe": {"convert_to": "gray"}}, in_basicsr=True),
     "calculate_brisque": MetricType("iqa.BRISQUE", {"brisque": {}}),
     "calculate_pi": MetricType("iqa.PI", {"pi": {}}),
-    "calculate_pyiqa": MetricType("pyiqa_adapter.PyiqaMetric", {}),
+    "calculate_pyiqa": MetricType("iqa.PyiqaMetric", {}),
 }
 _TYPE_BY_NAME = {name: type_name for type_name, entry in METRIC_TYPES.items() for name in entry.presets}
 METRIC_NAMES = tuple(_TYPE_BY_NAME)
@@ -59,7 +59,7 @@ def requires_reference(name: str) -> bool:
     """Return `needs_reference` of the metric with this short name, without loading its weights."""
     if not name.startswith(PYIQA_PREFIX):
         return get_metric_class(name).needs_reference
-    from adllie_model.metrics.pyiqa_adapter import get_pyiqa_config
+    from adllie_model.metrics.iqa import get_pyiqa_config
 
     return get_pyiqa_config(name.removeprefix(PYIQA_PREFIX))["metric_mode"] == "FR"
 

@@ -1,7 +1,7 @@
 """Checks each `hold_out` block of a run against the data that its initial weights were trained on."""
 
 import contextlib
-import sys
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -48,6 +48,8 @@ def check_hold_out(opt: Mapping[str, Any], weight_paths: tuple[str, ...]) -> Non
             raise UserError(f"{cause}: lower hold_out to the training run's, or train again with this one")
         if names:
             options["name"] = options["name"].removesuffix(OVERLAP_SUFFIX) + OVERLAP_SUFFIX
-            print(f"{cause}, so its scores are labelled '{options['name']}'.", file=sys.stderr)
+            logging.getLogger(__name__).warning(f"{cause}, so its scores are labelled '{options['name']}'.")
         elif not records:
-            print(f"{source} does not record its training data: datasets.{key}.hold_out is unchecked.", file=sys.stderr)
+            logging.getLogger(__name__).warning(
+                f"{source} does not record its training data: datasets.{key}.hold_out is unchecked."
+            )

@@ -13,12 +13,22 @@ from torch import Tensor
 
 from adllie_arch.errors import UserError
 from adllie_model.evaluation.scoring import Scorer
-from adllie_model.metrics.arrays import from_bgr, to_bgr
 from adllie_model.metrics.metric import Metric, NotComputableError, SetMetric
 from adllie_model.metrics.niqe import BLOCK_SIZE
 from adllie_model.metrics.registry import METRIC_TYPES
 from adllie_model.options import build_from_options, look_up_entry, parse_block, reject_unknown_keys, validate_value
 from adllie_model.plugin.builders import get_registry_entries
+
+
+def to_bgr(image: Tensor) -> np.ndarray:
+    """Convert an RGB (3, H, W) tensor to BasicSR's BGR (H, W, 3) array."""
+    return image.flip(0).permute(1, 2, 0).contiguous().cpu().numpy()
+
+
+def from_bgr(array: np.ndarray) -> Tensor:
+    """Return the image on the current CUDA device if the process already uses one, else on the CPU."""
+    planes = torch.from_numpy(np.atleast_3d(array)[..., ::-1].transpose(2, 0, 1).copy()).expand(3, -1, -1)
+    return planes.cuda() if torch.cuda.is_initialized() else planes
 
 
 def _create_metric_function(type_name: str, metric_class: type[Metric]) -> Callable[..., float]:

@@ -1,5 +1,6 @@
 """ADLLIEModel: implements BasicSR's model interface by delegating to the training and evaluation packages."""
 
+import logging
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -45,7 +46,9 @@ class ADLLIEModel(BaseModel):
     def prepare(cls, opt: dict[str, Any]) -> None:
         """Set, in place, the defaults that BasicSR's runners read before they build the model."""
         if opt["num_gpu"] > 1 and not opt["dist"]:  # BasicSR would multiply the batch for DataParallel
-            print("Using one GPU. For several, start with torchrun and --launcher pytorch.", file=sys.stderr)
+            logging.getLogger(__name__).warning(
+                "Using one GPU. For several, start with torchrun and --launcher pytorch."
+            )
             opt["num_gpu"] = 1
         # The CUDA prefetcher is safe only if each step synchronizes with the device.
         for dataset in opt["datasets"].values():

@@ -1,13 +1,21 @@
-"""Reports on a long compilation, in lines that suit a log file as well as a terminal."""
+"""Reports progress: a bar for a loop, and lines that suit a log file for a long compilation."""
 
 import contextlib
+import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
+from tqdm import tqdm
 
 _INTERVAL_SECONDS = 15
+
+
+def track_progress(items: Iterable | None, description: str, total: int | None = None, initial: int = 0) -> tqdm:
+    """Return a progress bar. It shows only on a terminal, and only if adllie's INFO records are enabled."""
+    is_hidden = None if logging.getLogger(__name__).isEnabledFor(logging.INFO) else True
+    return tqdm(items, description, total, leave=False, delay=1, disable=is_hidden, initial=initial)
 
 
 def _count_graphs() -> int:

@@ -38,14 +38,14 @@ def test_stock_script_of_bare_checkout_trains_under_ascii_locale(tmp_path, opt, 
     assert [path.name for path in (tmp_path / "checkout").iterdir()] == ["basicsr"]
 
 
-def test_user_error_is_printed_in_one_line(run_pipeline, opt, capsys, monkeypatch):
+def test_user_error_is_printed_in_one_line(run_pipeline, opt, caplog, monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
     opt["train"]["fats"] = False
     with pytest.raises(UserError) as error:
         run_pipeline(opt)
-    capsys.readouterr()
+    caplog.clear()
     sys.excepthook(error.type, error.value, error.tb)
-    assert capsys.readouterr().err == "adllie: train.fats is not a known key: did you mean 'fast'?\n"
+    assert caplog.messages == ["adllie: train.fats is not a known key: did you mean 'fast'?"]
 
 
 def test_model_can_be_imported_before_basicsr_and_later_registration_wins(tmp_path):

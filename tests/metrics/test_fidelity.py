@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adllie_model.metrics import fidelity
-from adllie_model.metrics.arrays import to_bgr
 from adllie_model.metrics.fidelity import PSNR, SSIM, LumaSSIM, compute_luma
 from adllie_model.metrics.metric import NotComputableError
 from adllie_model.metrics.protocol import apply_self_ensemble, match_mean
+from adllie_model.plugin.metrics import to_bgr
 
 
 @st.composite

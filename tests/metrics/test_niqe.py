@@ -3,9 +3,9 @@ import skimage.data
 import torch
 from basicsr.metrics import calculate_niqe
 
-from adllie_model.metrics.arrays import to_bgr
 from adllie_model.metrics.metric import NotComputableError
 from adllie_model.metrics.niqe import NIQE
+from adllie_model.plugin.metrics import to_bgr
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # BasicSR warns for each flat block

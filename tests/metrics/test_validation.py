@@ -10,7 +10,7 @@ from basicsr.utils.registry import METRIC_REGISTRY
 from adllie_arch import RetinexFormerPlus
 from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError
-from adllie_model.metrics.arrays import to_bgr
+from adllie_model.plugin.metrics import to_bgr
 from adllie_model.plugin.validation import build_validator
 from tests.conftest import get_logged_values
 

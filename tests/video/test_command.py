@@ -2,12 +2,12 @@
 
 import contextlib
 import gc
-import importlib.util
 import itertools
 import os
 import re
 import signal
 import struct
+import sys
 import threading
 from pathlib import Path
 
@@ -217,8 +217,7 @@ def test_failed_video_does_not_stop_the_others(tmp_path, capsys, command):
 
 
 def test_missing_pyav_is_one_line(tmp_path, capsys, monkeypatch, command):
-    find_spec = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "av" else find_spec(name))
+    monkeypatch.setitem(sys.modules, "av", None)
     write_clip(Path("in/a.mp4"))
     assert_refused(capsys, command, "pip install av")
     write_photos(tmp_path / "in", "b.png")

@@ -5,14 +5,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from adllie_arch.errors import UserError
+from adllie_arch.errors import require_extra
 from adllie_model.image_io.decoded_image import DecodedImage
 from adllie_model.image_io.pixels import check_size
 
-try:
-    import pillow_heif
-except ImportError:
-    raise UserError("HEIC requires `pip install pillow-heif`, which includes the GPL-licensed x265 encoder") from None
+pillow_heif = require_extra("pillow_heif", "a HEIC file")
 
 _PRESERVED_KEYS = (
     "bit_depth",

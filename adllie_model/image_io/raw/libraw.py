@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from PIL import ExifTags
 
-from adllie_arch.errors import UserError
+from adllie_arch.errors import UserError, require_extra
 from adllie_model.image_io.pixels import check_size
 from adllie_model.image_io.raw.dng import check_layout
 from adllie_model.image_io.raw.float_dng import is_float_dng, load_float_values
@@ -56,10 +56,7 @@ def _compute_min_file_size(content: bytes, tags: RawTags, pixel_count: int) -> f
 @contextlib.contextmanager
 def open_raw(file: BinaryIO) -> Iterator[tuple[Any, RawTags]]:
     """Yield an unpacked `rawpy.RawPy`, and the tags. The caller adds the file's name to a UserError."""
-    try:
-        import rawpy
-    except ImportError:
-        raise UserError("it is a camera's raw file, which needs `pip install rawpy`") from None
+    rawpy = require_extra("rawpy", "a raw file")
     if (file_size := file.seek(0, io.SEEK_END)) > MAX_FILE_BYTES:
         raise UserError(f"it has {file_size / 1e9:.1f} GB, and the limit for a raw file is {MAX_FILE_BYTES / 1e9:g} GB")
     file.seek(0)

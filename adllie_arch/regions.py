@@ -29,9 +29,9 @@ def compile_region(function: Callable[P, R]) -> Callable[P, R]:
 
 
 @compile_region
-def apply_compiled(layer: Callable[..., R], *inputs: Any) -> R:
+def apply_compiled(layer: Callable[..., R], *inputs: Any, **keywords: Any) -> R:
     """Call a layer as a region of its own."""
-    return layer(*inputs)
+    return layer(*inputs, **keywords)
 
 
 @contextlib.contextmanager

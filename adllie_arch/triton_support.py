@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import sysconfig
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,9 @@ def can_build_kernels(device: torch.device) -> bool:
 
 
 def measure_milliseconds(function: Callable[..., Any], arguments: list[Any]) -> float:
-    """Return the least device time of several calls, without the host's launch overhead."""
+    """Return the least device time of several calls, without the host's launch overhead. A CPU times one."""
+    if next(value for value in tree_leaves(arguments) if isinstance(value, torch.Tensor)).is_cpu:
+        return 1000 * timeit.timeit(lambda: function(*arguments), number=1)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMED_CALLS + 1)]
     torch.cuda._sleep(_DELAY_CYCLES)
     events[0].record()

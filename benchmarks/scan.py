@@ -5,12 +5,9 @@ import functools
 import math
 
 import torch
-from torch import Tensor
-from torch.utils.benchmark import Timer
 
-from adllie_arch.scan.op import selective_scan
-from adllie_arch.scan.operands import Operands
-from adllie_arch.scan.routes import scan_routes
+from adllie.diagnostics import measure_throughput, run_scan
+from adllie_arch.scan.selection import create_operands
 
 # (batch, directions, channels, states, height, width). A batch of one is inference, and has no backward pass.
 SHAPES = [
@@ -25,26 +22,6 @@ SHAPES = [
 ]
 
 
-def create_operands(shape: tuple[int, ...], device: torch.device) -> Operands:
-    """Draw inputs with the step sizes and decays of an untrained network."""
-    batch, K, E, N, height, width = shape
-    rank = math.ceil(E / 32)
-    with device:
-        values = [
-            torch.randn(batch, height * width, E),
-            torch.randn(batch, height * width, K, rank + 2 * N),
-            torch.randn(K, E, rank) / 10,
-            torch.empty(K, E).uniform_(math.log(0.001), math.log(0.1)),
-            -torch.arange(1.0, N + 1)[:, None].repeat(K, 1, E),
-            torch.ones(K, E),
-        ]
-    return Operands._make([*(x.requires_grad_() for x in values), *scan_routes(height, width, K, device)])
-
-
-def run_both_passes(operands: Operands) -> tuple[Tensor, ...]:
-    return torch.autograd.grad(selective_scan(operands), operands[:6], operands.u.detach())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shrink", type=int, default=1, help="divide each height and width by this")
@@ -53,13 +30,12 @@ def main() -> None:
     print(f"{device}: batch, directions, channels, states, height, width | forward, ms | with backward, ms")
     for *sizes, height, width in SHAPES:
         shape = (*sizes, height // shrink, width // shrink)
-        operands, times = create_operands(shape, device), []
-        for function in (torch.no_grad()(selective_scan), run_both_passes)[: 2 if shape[0] > 1 else 1]:
-            run = functools.partial(function, operands)
-            if device.type == "cuda":
-                run()  # compiles the kernels
-            timer = Timer("run()", globals={"run": run}, num_threads=torch.get_num_threads())
-            times.append(f"{1000 * timer.blocked_autorange(min_run_time=0.5).median:.2f}")
+        operands, times = create_operands(device, shape, rank=math.ceil(shape[2] / 32)), []
+        for with_backward in (False, True) if shape[0] > 1 else (False,):
+            for tensor in operands[:6]:
+                tensor.requires_grad_(with_backward)
+            run_scan(operands)  # compiles the kernels
+            times.append(f"{measure_throughput(functools.partial(run_scan, operands), device):.2f}")
         print(", ".join(map(str, shape)), *times, sep=" | ", flush=True)
 
 

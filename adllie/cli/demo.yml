@@ -31,7 +31,6 @@ train:
   warmup_iter: 10
   grad_clip: 0.01
   ema_decay: 0.9
-  fast: false  # compiling would take longer than the run
   pixel_opt: {type: L1Loss}
   amplitude_opt: {type: MSELoss, loss_weight: 1.0e-4, output: amplitude}
   perceptual_opt: {type: VGGLoss, loss_weight: 0.02, network: vgg16, layer_weights: {relu2_1: 1}}

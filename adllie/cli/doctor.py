@@ -1,11 +1,15 @@
-"""`adllie doctor`: reports the versions, the device, the state of the hook and the registered names."""
+"""`adllie doctor`: reports the installation, or checks the fast paths on a device."""
 
 import argparse
 import importlib
+import os
 import platform
 import subprocess
 import sys
 from pathlib import Path
+
+from adllie.argument_types import parse_path
+from adllie.cli.shared_arguments import add_device_argument
 
 
 def _is_hook_active() -> bool:
@@ -15,7 +19,10 @@ def _is_hook_active() -> bool:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command has no arguments."""
+    parser.add_argument("--gpu", action="store_true", help="check and time the fast paths, as a Markdown report")
+    add_device_argument(parser)
+    option_help = "check and time only the training step of these option files, such as train_FourLLIE_plus"
+    parser.add_argument("-opt", type=parse_path, nargs="+", default=[], metavar="FILE", help=option_help)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,8 +33,21 @@ def run(arguments: argparse.Namespace) -> None:
     from adllie_model.runtime.acceleration import choose_tuning
     from adllie_model.runtime.device import choose_device
 
-    device = choose_device()
+    device = choose_device(arguments.device)
     device_name = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if device.type == "cuda" else "CPU"
+    if arguments.gpu or arguments.opt:
+        if device.type == "cuda":
+            torch.cuda.set_device(device.index or 0)
+        elif arguments.device == "cpu":
+            os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+        else:
+            raise UserError("the checks need a CUDA device that PyTorch supports: pass --device cpu to run them there")
+        import_basicsr()
+        from adllie.diagnostics import generate_report
+
+        for line in generate_report(device, arguments.opt):
+            print(line, flush=True)  # a fault in a driver can end the process
+        return
     print(f"Python    {platform.python_version()}, PyTorch {torch.__version__}")
     print(f"adllie    {Path(__file__).parents[1]}")
     print(f"device    {device_name}; training step: {choose_tuning('auto', device)}")

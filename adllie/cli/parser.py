@@ -37,7 +37,7 @@ _COMMAND_GROUPS = {
     },
     "installation": {
         "demo": "train and test FourLLIE+ on built-in photos, in about three minutes",
-        "doctor": "show which BasicSR is in use, the hook, the registered names and the device",
+        "doctor": "show the installation, or with --gpu check and time the fast paths",
     },
 }
 _RUNNERS = ("train", "test")  # both are in `adllie.cli.train`, and leave signals and warnings to BasicSR's pipeline

@@ -33,14 +33,15 @@ def import_backend(use_kernels: bool) -> ModuleType:
     return fused
 
 
-def _create_probe(device: torch.device, sizes: Sizes) -> Operands:
-    (K, N, E, R), length = sizes, _PROBE_SIDE**2
+def create_operands(device: torch.device, shape: tuple[int, ...], rank: int) -> Operands:
+    """Return random operands for `shape`: the batch size, K, E, N, the height and the width."""
+    (batch, K, E, N, height, width), R = shape, rank
     generator = torch.Generator(device).manual_seed(0)  # leaves the run's random stream alone
-    shapes = (2, length, E), (2, length, K, R + 2 * N), (K, E, R), (K, E), (K, N, E), (K, E)
+    shapes = (batch, height * width, E), (batch, height * width, K, R + 2 * N), (K, E, R), (K, E), (K, N, E), (K, E)
     u, coefficients, weight, bias, log_rate, D = (
-        torch.randn(shape, dtype=torch.float32, device=device, generator=generator) for shape in shapes
+        torch.randn(size, dtype=torch.float32, device=device, generator=generator) for size in shapes
     )
-    routes = (route[torch.arange(K) % 6] for route in scan_routes(_PROBE_SIDE, _PROBE_SIDE, 6, device))
+    routes = (route[torch.arange(K) % 6] for route in scan_routes(height, width, 6, device))
     return Operands(u, coefficients, weight / R, bias - 3, -log_rate.exp(), D, *routes)
 
 
@@ -51,7 +52,8 @@ def _run_probe(backend: ModuleType, operands: Operands, with_backward: bool) -> 
 
 def _find_kernel_fault(device: torch.device, sizes: Sizes, with_backward: bool) -> str | None:
     """Return why the kernels must not be used, or None if they equal the PyTorch scan and are faster."""
-    operands = _create_probe(device, sizes)
+    K, N, E, R = sizes
+    operands = create_operands(device, (2, K, E, N, _PROBE_SIDE, _PROBE_SIDE), R)
     calls: list[list[Any]] = [[import_backend(use_kernels), operands, with_backward] for use_kernels in (True, False)]
     try:
         error = compute_relative_error(*(_run_probe(*call) for call in calls))

@@ -11,6 +11,7 @@ import torch
 
 from adllie_arch.errors import UserError
 from adllie_model.overrides import override_items
+from adllie_model.runtime.device import has_usable_cuda
 
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
@@ -31,7 +32,7 @@ def patch_init_dist() -> None:
     def init_dist(launcher: str, *args: Any, **kwargs: Any) -> None:
         if torch.distributed.is_initialized():  # a second run in this process
             return
-        if torch.cuda.is_available():
+        if has_usable_cuda():
             original_function(launcher, *args, **kwargs)
         elif launcher == "pytorch":
             torch.distributed.init_process_group("gloo")

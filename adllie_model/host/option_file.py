@@ -22,6 +22,7 @@ from adllie_model.host.command_line import CommandLine, apply_overrides
 from adllie_model.option_files import list_shipped_names
 from adllie_model.options import convert_numeric_strings, parse_block, validate_value
 from adllie_model.overrides import override_items
+from adllie_model.runtime.device import has_usable_cuda
 from adllie_model.yaml_loading import load_yaml_file
 
 _OPTIONAL_KEYS = {"manual_seed", "num_gpu", "scale", "path", "val", "find_unused_parameters", "dist_params", "imports"}
@@ -62,6 +63,8 @@ def normalize_options(document: dict[str, Any], is_train: bool) -> dict[str, Any
         raise UserError(f"name cannot be {name!r}, as it names the run directory: give a plain name")
     opt["manual_seed"] = validate_value(_Seed | None, opt.get("manual_seed"), "manual_seed")
     opt["num_gpu"] = validate_value(NonNegativeInt | Literal["auto"], opt.get("num_gpu", "auto"), "num_gpu")
+    if opt["num_gpu"] == "auto" and not has_usable_cuda():  # BasicSR would count a GPU that has no kernels
+        opt["num_gpu"] = 0
     for key in ("path", "datasets", *(("train", "logger") if is_train else ())):
         opt[key] = parse_block(opt.get(key), key)
     if opt.get("val") is None:  # --debug assigns to `val` if the key exists

@@ -21,6 +21,7 @@ from adllie_model.options import is_adllie_component, look_up_entry, parse_block
 from adllie_model.plugin.builders import build_network, get_registry_entries, parse_network_options
 from adllie_model.plugin.hold_out import check_hold_out
 from adllie_model.plugin.model import ADLLIEModel
+from adllie_model.runtime.device import has_usable_cuda
 
 _BLOCK_KEYS = {
     "train": ("total_iter", "warmup_iter", "ema_decay", "grad_clip", "fast", "consist_opt", "metric_opt"),
@@ -119,8 +120,8 @@ def apply_run_defaults(opt: dict[str, Any], root_path: str, output_directory: st
         model_class.prepare(opt)
     else:
         _prepare_other_model(opt)
-    if opt["num_gpu"] and not torch.cuda.is_available():
-        raise UserError(f"num_gpu is {opt['num_gpu']} but PyTorch finds no GPU: set it to auto")
+    if opt["num_gpu"] and not has_usable_cuda():
+        raise UserError(f"num_gpu is {opt['num_gpu']} but PyTorch finds no usable GPU: set it to auto")
     if opt["dist"]:  # without manual_seed each rank has chosen its own
         seed = [opt["manual_seed"]]
         torch.distributed.broadcast_object_list(seed)

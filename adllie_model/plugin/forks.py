@@ -8,6 +8,7 @@ from adllie_arch.errors import UserError
 from adllie_model.options import parse_block
 from adllie_model.plugin.builders import build_network
 from adllie_model.plugin.model import ADLLIEModel
+from adllie_model.runtime.device import has_usable_cuda
 
 
 def _translate_training(opt: dict[str, Any]) -> None:
@@ -34,7 +35,8 @@ class ImageCleanModel(ADLLIEModel):
 
     @classmethod
     def prepare(cls, opt: dict[str, Any]) -> None:
-        opt["num_gpu"] = min(opt["num_gpu"], torch.cuda.device_count())  # their files have the authors' GPU count
+        # Their files have the authors' GPU count.
+        opt["num_gpu"] = min(opt["num_gpu"], torch.cuda.device_count() if has_usable_cuda() else 0)
         if "param_key" in opt["path"]:
             opt["path"]["param_key_g"] = opt["path"].pop("param_key")
         if opt["is_train"]:

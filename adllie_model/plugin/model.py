@@ -105,9 +105,8 @@ class ADLLIEModel(BaseModel):
         self.config = builders.build_training_config(opt)
         self.planner = builders.build_batch_planner(opt)
         objective = builders.build_objective(opt, self.net_g)
-        tuning = choose_tuning(
-            self.config.fast, self.device, fixed_shape=bool(self.planner.crop_size), module=objective
-        )
+        pass_count = self.config.total_iter * self.config.accumulation_steps
+        tuning = choose_tuning(self.config.fast, self.device, bool(self.planner.crop_size), objective, pass_count)
         ddp_options = {"find_unused_parameters": opt.get("find_unused_parameters", False)} if opt["dist"] else None
         self.step = TrainingStep(objective, self.config, tuning, self.device, ddp_options, self.logger.info)
         self.optimizers.append(self.step.optimizer)

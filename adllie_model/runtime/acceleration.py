@@ -2,15 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 import torch
 from torch import nn
 
-from adllie_arch.errors import UserError
 from adllie_arch.triton_support import can_build_kernels
 from adllie_model.runtime.capture_safety import find_unverified_code
+
+# Compiling takes minutes, and saves tens of milliseconds in each step.
+MIN_COMPILED_STEPS = 5000
 
 
 @dataclass(frozen=True)
@@ -20,15 +22,20 @@ class Tuning:
     compiled: bool = False
     bf16: bool = False
     cuda_graph: bool = False
-    unverified_code: str | None = None  # the class or hook that prevents a CUDA graph
+    notes: tuple[str, ...] = ()  # why "auto" has left a part off
 
     def __str__(self) -> str:
         enabled = ", ".join(field.name for field in fields(self) if getattr(self, field.name) is True)
-        if self.unverified_code:
-            enabled += (
-                f"; no CUDA graph, as {self.unverified_code} may keep Python state (if not, set train.fast to true)"
-            )
-        return enabled or "eager float32"
+        return "; ".join([enabled or "eager float32", *self.notes])
+
+    @property
+    def is_eager(self) -> bool:
+        """True if the network runs as it does with `train.fast: false`."""
+        return not (self.channels_last or self.compiled or self.bf16 or self.cuda_graph)
+
+    def lower_level(self) -> "Tuning":
+        """Return the tuning to try after this one has failed: first without compiling, then eager."""
+        return replace(self, compiled=False) if self.compiled else Tuning(fused_optimiser=self.fused_optimiser)
 
 
 @contextlib.contextmanager
@@ -41,40 +48,36 @@ def disable_cudnn_benchmark() -> Iterator[None]:
         torch.backends.cudnn.benchmark = was_enabled
 
 
-def store_channels_last(root: nn.Module) -> None:
+def store_channels_last(root: nn.Module, is_enabled: bool = True) -> None:
+    memory_format = torch.channels_last if is_enabled else torch.contiguous_format
     # A third-party network may call .view() on a convolution's output.
     third_party = [module for module in root.modules() if getattr(module, "is_third_party", False)]
     skipped = {layer for network in third_party for layer in network.modules()}
     for layer in root.modules():
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) and layer not in skipped:
-            layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
-
-
-def make_fast_path_error(outcome: str, error: BaseException) -> UserError:
-    cause = str(error).strip().partition("\n")[0]
-    return UserError(f"the step cannot be {outcome} ({cause}): set train.fast to false")
+            layer.weight.data = layer.weight.data.contiguous(memory_format=memory_format)
 
 
 def choose_tuning(
-    fast: Literal["auto"] | bool, device: torch.device, fixed_shape: bool = True, module: nn.Module | None = None
+    fast: Literal["auto"] | bool,
+    device: torch.device,
+    fixed_shape: bool = True,
+    module: nn.Module | None = None,
+    step_count: int = MIN_COMPILED_STEPS,
 ) -> Tuning:
     """Without `fixed_shape`, every batch would be compiled and captured again, so neither is enabled.
 
-    A replay runs no Python, so "auto" captures `module` only if all its code is known to keep no Python state.
+    "auto" compiles only if `step_count` repays it. A replay runs no Python, so it captures `module` only if all its
+    code is known to keep no Python state.
     """
-    if device.type == "cuda" and fast is not False:
-        bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        compiled = fixed_shape and can_build_kernels(device)
-        unverified_code = (
-            find_unverified_code(module) if module is not None and fast == "auto" and fixed_shape else None
-        )
-        return Tuning(
-            channels_last=True,
-            fused_optimiser=True,
-            compiled=compiled,
-            bf16=bf16,
-            cuda_graph=fixed_shape and not unverified_code,
-            unverified_code=unverified_code,
-        )
-    # On a CPU, compiling takes minutes and a C++ compiler, so it is opt-in.
-    return Tuning(channels_last=True, fused_optimiser=True, compiled=fixed_shape) if fast is True else Tuning()
+    if device.type != "cuda" or fast is False:  # on a CPU, compiling takes minutes and a C++ compiler, so it is opt-in
+        return Tuning(channels_last=True, fused_optimiser=True, compiled=fixed_shape) if fast is True else Tuning()
+    compiled, cuda_graph, notes = fixed_shape and can_build_kernels(device), fixed_shape, []
+    if fast == "auto" and compiled and step_count < MIN_COMPILED_STEPS:
+        compiled = False
+        notes.append(f"not compiled, as the run has under {MIN_COMPILED_STEPS} steps")
+    if fast == "auto" and cuda_graph and module is not None and (name := find_unverified_code(module)):
+        cuda_graph = False
+        notes.append(f"no CUDA graph, as {name} may keep Python state (if not, set train.fast to true)")
+    bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return Tuning(True, True, compiled, bf16, cuda_graph, tuple(notes))

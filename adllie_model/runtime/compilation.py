@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from adllie_arch.backbone import Backbone
-from adllie_arch.regions import use_region_compiler
+from adllie_arch.regions import apply_compiled, use_region_compiler
 from adllie_model.runtime.capture_safety import find_unverified_code
+from adllie_model.runtime.graph_cache import StoredFunction
 
 _MAX_VARIANTS = 1024  # of one function: each width of a region, in each progressive phase
 _MAX_UNVERIFIED_VARIANTS = 8  # a step counter would recompile at every step; past this limit, its function runs eagerly
@@ -49,51 +50,45 @@ def _get_inductor_options(network: Backbone) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _patch_compiler_config(recompile_limit: int) -> Iterator[None]:
+def _patch_compiler_config(recompile_limit: int, suppress_errors: bool) -> Iterator[None]:
     """These private settings are global, so they hold only during our own compiled calls."""
     dynamo_settings = {
         "optimize_ddp": False,  # the networks are too small to gain from a split graph
         "recompile_limit": recompile_limit,
+        "suppress_errors": suppress_errors,
         "accumulated_recompile_limit": _MAX_VARIANTS,
         "skip_nnmodule_hook_guards": False,  # a block with a DA-MoE site must not reuse another block's graph
     }
-    # By default the backward pass is traced under autocast, which would lower the float32 layers' gradients to bf16.
-    with torch._dynamo.config.patch(dynamo_settings), torch._functorch.config.patch(backward_pass_autocast="off"):
+    autograd_settings = {
+        "backward_pass_autocast": "off",  # autocast would lower the float32 layers' gradients to bf16
+        "force_non_lazy_backward_lowering": True,  # a failure during the backward pass could not be suppressed
+    }
+    with torch._dynamo.config.patch(dynamo_settings), torch._functorch.config.patch(autograd_settings):
         yield
 
 
 class CompiledModule(nn.Module):
-    """Calls `caller`, which uses `network.outputs`, compiled. `options` replace our defaults for `torch.compile`.
+    """Calls `caller`, which is or uses `network`, compiled. `settings` replace our defaults for `torch.compile`.
 
-    If the network compiles by region, the few layers between its regions run eagerly. Compiled code is in place only
+    If the network compiles by region, the few layers between the regions run eagerly. Compiled code is in place only
     during a call, so validation and copies of the network stay eager.
     """
 
-    def __init__(self, caller: nn.Module, network: Backbone, **options: Any) -> None:
+    def __init__(self, caller: nn.Module, network: Backbone, **settings: Any) -> None:
         super().__init__()
-        configure_compile_cache()
+        directory = Path(configure_compile_cache(), "functions")
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # the float32 products need their precision
-        options = options or {"options": _get_inductor_options(network)}
-        compile_function = functools.cache(functools.partial(torch.compile, dynamic=False, **options))
-
-        def compute_outputs(*args: Any, **kwargs: Any) -> Any:
-            with use_region_compiler(compile_function):
-                return type(network).outputs(network, *args, **kwargs)
-
-        self.caller = caller
-        is_regional = network.compiles_by_region
-        may_change_state = not is_regional and find_unverified_code(caller)
-        self.recompile_limit = _MAX_UNVERIFIED_VARIANTS if may_change_state else _MAX_VARIANTS
-        # A partial function hides its module, whose weights `caller` has already registered.
-        self.call = functools.partial(caller if is_regional and caller is network else compile_function(caller))
-        self.network_attributes = vars(network)
-        self.overrides = {"outputs": torch.compiler.disable(compute_outputs)} if is_regional else {}
+        self.caller, self.is_regional = caller, network.compiles_by_region
+        settings = settings or {"options": _get_inductor_options(network)}
+        self.kernel_rewrite = settings.get("options", {}).get("joint_custom_pre_pass")
+        is_stateless = not find_unverified_code(caller)
+        self.recompile_limit = _MAX_VARIANTS if is_stateless or self.is_regional else _MAX_UNVERIFIED_VARIANTS
+        self.suppresses_errors = False  # if set, code that fails to compile runs eagerly
+        compiler: Any = torch.compile
+        if is_stateless and "options" in settings:  # only Inductor's code can be stored
+            compiler = functools.partial(StoredFunction, directory=directory)
+        self.compiler = functools.cache(functools.partial(compiler, dynamic=False, **settings))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.network_attributes.update(self.overrides)
-        try:
-            with _patch_compiler_config(self.recompile_limit):
-                return self.call(*args, **kwargs)
-        finally:
-            for name in self.overrides:
-                del self.network_attributes[name]
+        with _patch_compiler_config(self.recompile_limit, self.suppresses_errors), use_region_compiler(self.compiler):
+            return self.caller(*args, **kwargs) if self.is_regional else apply_compiled(self.caller, *args, **kwargs)

@@ -8,6 +8,7 @@ import torch
 from torch._guards import detect_fake_mode
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import stable_topological_sort
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.fx import Graph, Node, map_arg
 
 from adllie_arch.layers import fft
@@ -20,7 +21,7 @@ from adllie_model.runtime.kernel_patterns import (
     get_value,
     has_adjacent_channels,
 )
-from adllie_model.runtime.kernel_selection import Call, TensorSpec, select_calls
+from adllie_model.runtime.kernel_selection import Call, KernelSelector, TensorSpec
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _MAX_ELEMENTS = 2**31 - 2**26  # the kernels' offsets have 32 bits, and masked ones lie past the end
@@ -93,6 +94,22 @@ def _make_gradient_channels_last(node: Any) -> None:
         dy.replace_all_uses_with(copy, lambda user: user is node or user.target is aten.sum.dim_IntList)
 
 
+def _reduce_in_memory_order(node: Any) -> None:
+    """Permute the reduced axes among themselves, by decreasing stride.
+
+    Inductor splits a long reduction in the order of the axes, so it would read a channels-last map with a stride of C.
+    """
+    x, reduced_axes = node.args[:2]
+    value = get_value(x)
+    axes = sorted(axis % value.ndim for axis in reduced_axes or () if value.ndim)
+    if len(axes) > 1 and _is_supported(x) and (ordered := sorted(axes, key=lambda axis: -value.stride(axis))) != axes:
+        sources = dict(zip(axes, ordered, strict=True))
+        with node.graph.inserting_before(node):
+            order = [sources.get(axis, axis) for axis in range(value.ndim)]
+            node.update_arg(0, _insert_call(node.graph, aten.permute.default, x, order))
+        node.args[0].meta.update(_get_pass_tag(node))
+
+
 def _drop_unused_gradients(node: Any) -> None:
     used = {user.args[1] for user in node.users}
     mask = [is_computed and index in used for index, is_computed in enumerate(node.args[-1])]
@@ -105,8 +122,24 @@ def _find_backward_convolutions(graph: Graph) -> list[Any]:
     return graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
 
 
+def _compute_source_digest() -> str:
+    """Return a digest of the kernels, of the operators' backward formulas, and of PyTorch's version."""
+    directory = Path(__file__).parent
+    files = (
+        *directory.glob("kernel_*.py"),
+        *directory.glob("kernels/*.py"),
+        fft.__file__,
+        op.__file__,
+        operands.__file__,
+    )
+    return get_hash_for_files(tuple(sorted(map(str, files))), torch.__version__).hex()[:32]
+
+
 class KernelRewrite(CustomGraphPass):
     """Runs on the joint graph, so that what the backward pass saves follows from the rewritten calls."""
+
+    def __init__(self) -> None:
+        self.selector = KernelSelector(Path(cache_dir(), "kernels", f"{_compute_source_digest()}.json"))
 
     def __call__(self, graph: Graph) -> None:
         for node in _find_backward_convolutions(graph):
@@ -114,7 +147,7 @@ class KernelRewrite(CustomGraphPass):
                 _make_gradient_channels_last(node)
         found = [(node, replacement) for node in graph.nodes for replacement in find_replacements(node)]
         calls = [_describe_call(replacement) for _, replacement in found]
-        selected = select_calls(filter(None, calls))
+        selected = self.selector.select_calls(filter(None, calls))
         replaced: dict[Node, Node] = {}
         for (node, replacement), call in zip(found, calls, strict=True):
             if call in selected and replaced.keys().isdisjoint(replacement.results):
@@ -124,15 +157,10 @@ class KernelRewrite(CustomGraphPass):
         for node in _find_backward_convolutions(graph):
             _drop_unused_gradients(node)
             _make_gradient_channels_last(node)
+        for target in (aten.sum.dim_IntList, aten.mean.dim):
+            for node in graph.find_nodes(op="call_function", target=target):
+                _reduce_in_memory_order(node)
 
-    def uuid(self) -> bytes:
-        """Cached graphs hold the selected calls and the operators' backward formulas, so new source must miss them."""
-        directory = Path(__file__).parent
-        files = (
-            *directory.glob("kernel_*.py"),
-            *directory.glob("kernels/*.py"),
-            fft.__file__,
-            op.__file__,
-            operands.__file__,
-        )
-        return get_hash_for_files(tuple(sorted(map(str, files))))
+    def uuid(self) -> str:
+        """Cached graphs hold the selected calls, so other source or other choices must miss them."""
+        return f"{_compute_source_digest()} {self.selector.overrides}"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from adllie_arch.backbone import Backbone, Outputs
+from adllie_arch.regions import compile_region
 from adllie_model.losses import AMDLoss, NoiseConsistencyLoss
 from adllie_model.losses.defence import compute_defence_losses
 from adllie_model.pds import AttackParameters
@@ -65,26 +66,41 @@ class Objective(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Tensor, Outputs]:
         """Return the total loss, and the detached values to log: each term, and the noise estimate."""
+        image, reference, conditioning, auxiliary_losses = self._prepare_inputs(batch)
+        outputs = self.network.outputs(image, **conditioning)
+        return self._compute_losses(batch, image, reference, conditioning, outputs, auxiliary_losses)
+
+    @compile_region
+    def _prepare_inputs(self, batch: Batch) -> tuple[Tensor, Tensor, Outputs, Outputs]:
+        """Return the augmented pair, the network's conditioning, and its own losses."""
         attacks = AttackParameters.from_batch(batch, self.physical)
-        image, reference = augment_pair(batch, attacks, self.attack_probability)
-        frames = image, reference
+        frames = image, reference = augment_pair(batch, attacks, self.attack_probability)
         if "lq_frame" in batch:
             frames = augment_pair(batch, attacks, self.attack_probability, "_frame")
         auxiliary_losses, conditioning = self.network.compute_auxiliary_losses(*frames, attacks.uniform_sample)
-        network_input = self.network.preprocess_input(image, conditioning)
-        conditioning |= self.network.hints(network_input, reference)
+        conditioning |= self.network.hints(self.network.preprocess_input(image, conditioning), reference)
         if self.consistency:
             with torch.no_grad():  # only the consistency loss trains the predictor
                 conditioning["estimate"] = self.network.estimate_noise(image)
+        return image, reference, conditioning, auxiliary_losses
 
-        outputs = self.network.outputs(image, **conditioning)  # regional compilation replaces this method
-
-        targets = self.network.targets(network_input, reference)
+    @compile_region
+    def _compute_losses(
+        self,
+        batch: Batch,
+        image: Tensor,
+        reference: Tensor,
+        conditioning: Outputs,
+        outputs: Outputs,
+        auxiliary: Outputs,
+    ) -> tuple[Tensor, Outputs]:
+        attacks = AttackParameters.from_batch(batch, self.physical)
+        targets = self.network.targets(self.network.preprocess_input(image, conditioning), reference)
         losses = {name: term(outputs, targets, {**batch, "lq": image}) for name, term in self.terms.items()}
         defence_losses, consistency_terms = compute_defence_losses(
             self.network, self.consistency, self.metric, attacks, image, outputs, reference
         )
-        losses |= auxiliary_losses | defence_losses
+        losses |= auxiliary | defence_losses
         total = torch.stack(list(losses.values())).sum()
 
         log_tensors = {"l_total": total, **losses, **consistency_terms}

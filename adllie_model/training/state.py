@@ -22,6 +22,8 @@ def capture_state(step: TrainingStep, epoch: int, iteration: int, seed: int | No
     metadata |= {"losses": _get_loss_parameters(step), "skips": step.guard.get_counts()}
     if step.frozen.names:
         metadata["frozen"] = step.frozen.names
+    if selector := step.get_kernel_selector():
+        metadata["kernels"] = selector.get_choices()
     optimizer_states = [step.optimizer.state_dict()]
     return {"epoch": epoch, "iter": iteration, "optimizers": optimizer_states, "schedulers": [], "adllie": metadata}
 
@@ -35,6 +37,8 @@ def restore_state(step: TrainingStep, state: Mapping[str, Any]) -> None:
             "restore it, or start a new run with the checkpoint as path.pretrain_network_g"
         )
     step.load_optimizer_state(state["optimizers"][0])
+    if selector := step.get_kernel_selector():
+        selector.repeat_choices(metadata.get("kernels", {}))
     step.guard.set_counts(**metadata.get("skips", {}))
     for name, value in _get_loss_parameters(step).items():
         if name not in metadata.get("losses", {}):

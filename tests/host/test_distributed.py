@@ -52,7 +52,7 @@ def test_ranks_stay_synchronized_for_plus_networks_skipped_steps_and_signals(tmp
     base["datasets"]["val"] = {"type": "PDSPairedDataset", **get_dataroots(validation_pairs)}
     base["val"] = {"val_freq": 2, "metrics": {"psnr": {"type": "calculate_psnr"}}}
     base["logger"]["keep_best"], base["find_unused_parameters"] = "psnr", True
-    fault_runs = {name: base | {"name": name} for name in ("uninterrupted", "infinite", "signalled")}
+    fault_runs = {name: base | {"name": name} for name in ("uninterrupted", "infinite", "signalled", "fallback")}
     records = train_on_two_ranks(recipes | fault_runs | {"resumed": fault_runs["signalled"]}, tmp_path)
 
     assert not list(tmp_path.glob("experiments/*_archived_*"))  # only rank 0 creates the run directory
@@ -65,6 +65,10 @@ def test_ranks_stay_synchronized_for_plus_networks_skipped_steps_and_signals(tmp
     assert [(record["iteration"], record["exit_code"]) for record in records["signalled"]] == [(1, 143), (1, 143)]
     for resumed, uninterrupted in zip(records["resumed"], records["uninterrupted"], strict=True):
         assert_same_weights(resumed, uninterrupted, "resumed")
+
+    for record, uninterrupted in zip(records["fallback"], records["uninterrupted"], strict=True):
+        assert record["tuning"] == "eager float32"  # although only rank 1 has failed
+        assert_same_weights(record, uninterrupted, "fallback")
 
 
 @pytest.mark.slow
@@ -120,7 +124,7 @@ def test_slurm_launcher_starts_two_ranks_with_stub_scontrol(tmp_path, opt):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_fast_path_trains_and_resumes_under_nccl(tmp_path, opt):
     opt.update(num_gpu="auto")
-    opt["train"].update(total_iter=40, ema_decay=0.9)
+    opt["train"].update(total_iter=40, ema_decay=0.9, fast=True)
     opt["logger"]["save_checkpoint_freq"], opt["val"]["val_freq"] = 20, 20
     command = "-m", "basicsr.train", "-opt", write_options(opt, tmp_path), "--launcher", "pytorch", "--auto_resume"
     for iteration_count in (40, 60):

@@ -9,7 +9,9 @@ from pathlib import Path
 import basicsr
 import torch
 
+from adllie_model.plugin import model as model_module
 from adllie_model.plugin.model import ADLLIEModel
+from adllie_model.runtime.acceleration import Tuning
 
 RANK = int(os.environ["RANK"])
 original_feed_data = ADLLIEModel.feed_data
@@ -25,10 +27,21 @@ def feed_data(self, data):
             signal.raise_signal(signal.SIGTERM)
         elif self.opt["name"] == "failing":
             raise RuntimeError("rank 1 has failed")
+    if RANK == 1 and self.opt["name"] == "fallback":
+        next(self.net_g.parameters()).register_hook(lambda gradient: fail_if_tuned(self.step))
     original_feed_data(self, data)
 
 
-ADLLIEModel.feed_data = feed_data
+def fail_if_tuned(step):
+    if step.tuning.channels_last:
+        raise RuntimeError("no kernel for this layout")
+
+
+def choose_tuning(*arguments):
+    return Tuning(channels_last="fallback.yml" in sys.argv)
+
+
+ADLLIEModel.feed_data, model_module.choose_tuning = feed_data, choose_tuning
 for file in sys.argv[1:]:
     sys.argv[1:], exit_code = ["-opt", file, "--launcher", "pytorch", "--auto_resume"], 0
     try:
@@ -37,5 +50,6 @@ for file in sys.argv[1:]:
         exit_code = error.code
     model = last_step["model"]
     record = {"weights": dict(model.net_g.named_parameters()), "iteration": model.iteration, "exit_code": exit_code}
+    record["tuning"] = str(model.step.tuning)
     torch.save(record | last_step["data"] | model.step.guard.get_counts(), f"{Path(file).stem}.{RANK}.pt")
 torch.distributed.destroy_process_group()

@@ -58,6 +58,7 @@ def test_results_are_complete_when_yielded_by_a_slow_device(monkeypatch, max_pin
 def test_the_engine_waits_only_for_its_events():
     network, images = RecordingGain().to(CUDA), make_images(40)
     runner = build_runner(network, images)
+    network.batch_sizes.clear()  # of the probe that measures the largest tensor
     torch.cuda.set_sync_debug_mode("error")  # raises on blocking copies and on reading a value
     try:
         assert_doubled(collect_outcomes(runner, images), images)
@@ -97,7 +98,7 @@ def test_validation_batches_and_saves(tmp_path):
     network, images = RecordingGain().to(CUDA), make_images(5)
     accumulator = build_psnr_validator().score_loader(network, make_loader_items(images), tmp_path)
     assert [row["psnr"] for row in accumulator.scorer.finish().images.values()] == [np.inf] * 5
-    assert network.batch_sizes == [5]
+    assert network.batch_sizes == [1, 5]  # the probe, then one batch
     np.testing.assert_array_equal(decode_image((tmp_path / "4.png").read_bytes(), "4.png"), 2 * images[4])
 
 

@@ -48,7 +48,7 @@ class Network(nn.Module):
 
 
 @pytest.fixture
-def compile_with_rewrite(monkeypatch):
+def compile_with_rewrite(monkeypatch, tmp_path):
     """Return a function that compiles a network up to code generation, and gives it with its operator counts."""
     monkeypatch.setattr(kernel_rewrite, "_has_kernels", lambda device: True)
     monkeypatch.setattr(decomposition, "is_gpu", lambda device: True)  # separates the gradients of biases
@@ -56,18 +56,24 @@ def compile_with_rewrite(monkeypatch):
     for name in OPERATORS:
         library.impl(name, getattr(definitions, name), "CPU")
 
-    def compile_network(network, select_calls):
-        monkeypatch.setattr(kernel_rewrite, "select_calls", select_calls)
-        counts = Counter()
+    def compile_network(network, select_calls=None, choices=None):
+        rewrite, counts = kernel_rewrite.KernelRewrite(), Counter()
+        rewrite.selector.path = tmp_path / "kernels.json"
+        rewrite.selector.repeat_choices(choices or {})
+        if select_calls:
+            rewrite.selector.select_calls = select_calls
 
         def interpret_graph(graph, inputs, **options):
             for node in graph.graph.nodes:
                 counts[name := getattr(node.target, "_opname", None)] += 1
+                if name in ("sum", "mean"):
+                    strides = [node.args[0].meta["val"].stride(axis) for axis in sorted(node.args[1])]
+                    counts["ordered_reduction" if strides == sorted(strides)[::-1] else "strided_reduction"] += 1
                 if name == "convolve_dense" and node.args[6] != 1:
                     counts["fused_activation" if node.args[7] is None else "fused_activation_gradient"] += 1
             return torch._functorch.aot_autograd.make_boxed_func(graph.forward)
 
-        options = {"joint_custom_pre_pass": kernel_rewrite.KernelRewrite(), "fx_graph_cache": False}
+        options = {"joint_custom_pre_pass": rewrite, "fx_graph_cache": False}
         torch._dynamo.reset()
         return counts, torch.compile(
             network, backend=lambda *graph: compile_fx(*graph, interpret_graph, config_patches=options)
@@ -97,6 +103,17 @@ def test_rewriting_every_pattern_keeps_the_output_and_the_gradients(compile_with
     assert (counts["convolution"], counts["convolution_backward"]) == (0, 1)  # the wide layer's
     assert counts["fused_activation"] == 5  # two in the stem, the last ReLU, and two in the spectrum
     assert counts["fused_activation_gradient"] == 6  # those, and the wide layer's ReLU
+
+
+def test_reductions_over_a_channels_last_map_read_it_in_memory_order(compile_with_rewrite):
+    class Gated(nn.Sequential):
+        def forward(self, image):
+            features = self[0](image)
+            return (features * features.abs().mean((1, 2, 3), keepdim=True)).sum((1, 3))
+
+    counts, compiled = compile_with_rewrite(network := Gated(conv(3, 8, 3)), set)
+    assert_matches_eager(network, compiled)
+    assert (counts["ordered_reduction"], counts["strided_reduction"]) == (3, 0)
 
 
 def test_a_rejected_call_leaves_its_gradient_to_pytorch(compile_with_rewrite):
@@ -145,31 +162,49 @@ def test_the_relative_error_is_that_of_the_worst_tensor_and_infinite_for_nan():
     assert compute_relative_error(torch.tensor([math.nan]), torch.ones(1)) == math.inf
 
 
-@pytest.mark.parametrize(("scale", "kernel_ms", "is_selected"), [(1, 0.5, True), (1.01, 0.5, False), (1, 2, False)])
-def test_a_call_is_selected_only_if_equal_and_faster(compile_with_rewrite, monkeypatch, scale, kernel_ms, is_selected):
-    def measure_milliseconds(function, arguments):
-        return kernel_ms if function is dense.multiply_split_k else 1
-
-    monkeypatch.setattr(kernel_selection, "_decisions", {})
-    monkeypatch.setattr(kernel_selection, "measure_milliseconds", measure_milliseconds)
-    monkeypatch.setattr(definitions, "multiply_split_k", lambda left, right: scale * left @ right)
+@pytest.fixture
+def select_product(compile_with_rewrite, monkeypatch):
+    """Return a function that tells if the product kernel is used, given its time and its definition's scale."""
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     for module in (dense, partial_sums):  # compiling for a card needs its driver
         monkeypatch.setattr(module, "launch_kernel", lambda *arguments, **options: None)
-    counts, compiled = compile_with_rewrite(lambda x: x.T @ x, kernel_selection.select_calls)
-    x, random_state = torch.ones(4096, 8), torch.get_rng_state()
-    assert compiled(x).eq(4096).all()
-    assert counts["multiply_split_k"] == is_selected
-    assert torch.equal(torch.get_rng_state(), random_state)
+
+    def select(kernel_ms, scale=1, choices=None):
+        def measure_milliseconds(function, arguments):
+            return kernel_ms if function is dense.multiply_split_k else 1
+
+        monkeypatch.setattr(kernel_selection, "measure_milliseconds", measure_milliseconds)
+        monkeypatch.setattr(definitions, "multiply_split_k", lambda left, right: scale * left @ right)
+        counts, compiled = compile_with_rewrite(lambda x: x.T @ x, choices=choices)
+        x, random_state = torch.ones(4096, 8), torch.get_rng_state()
+        assert compiled(x).eq(4096).all()
+        assert torch.equal(torch.get_rng_state(), random_state)
+        return bool(counts["multiply_split_k"])
+
+    return select
+
+
+@pytest.mark.parametrize(("scale", "kernel_ms", "is_selected"), [(1, 0.5, True), (1.01, 0.5, False), (1, 2, False)])
+def test_a_call_is_selected_only_if_equal_and_faster(select_product, scale, kernel_ms, is_selected):
+    assert select_product(kernel_ms, scale) == is_selected
+
+
+def test_recorded_choices_outlast_other_timings_but_not_a_wrong_result(select_product, tmp_path):
+    assert select_product(kernel_ms=0.5)
+    assert select_product(kernel_ms=2)  # the stored comparison
+    choices = kernel_selection.KernelSelector(tmp_path / "kernels.json").get_choices()
+    for scale, is_selected in ((1, True), (1.01, False)):
+        (tmp_path / "kernels.json").unlink()  # as on another machine
+        assert select_product(2, scale, choices) == is_selected
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("bf16", [False, True])
-def test_on_a_gpu_the_selected_kernels_keep_the_output_and_the_gradients(monkeypatch, bf16):
+def test_on_a_gpu_the_selected_kernels_keep_the_output_and_the_gradients(monkeypatch, tmp_path, bf16):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(kernel_selection, "_decisions", {})
-    network = Network().cuda()
+    network, rewrite = Network().cuda(), kernel_rewrite.KernelRewrite()
+    rewrite.selector.path = tmp_path / "kernels.json"
     with torch.compiler.config.patch(force_disable_caches=True):
-        compiled = torch.compile(network, options={"joint_custom_pre_pass": kernel_rewrite.KernelRewrite()})
+        compiled = torch.compile(network, options={"joint_custom_pre_pass": rewrite})
         assert_matches_eager(network, compiled, bf16, "cuda")
-    assert any(kernel_selection._decisions.values())
+    assert any(rewrite.selector.get_choices().values())

@@ -1,7 +1,5 @@
-import contextlib
 import copy
 import dataclasses
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +10,6 @@ from adllie_model.data.dataset import PDSPairedDataset
 from adllie_model.plugin.builders import build_batch_planner, build_network, build_objective, build_training_config
 from adllie_model.runtime.acceleration import Tuning, choose_tuning
 from adllie_model.runtime.compilation import CompiledModule
-from adllie_model.runtime.cuda_graph import GraphedStep
 from adllie_model.training.batch import apply_mixup
 from adllie_model.training.step import TrainingStep
 from tests.arch.fill import fill_weights
@@ -213,36 +210,3 @@ def test_fused_update_matches_eager_after_loading_its_state(full_opt):
         for step in (plain, tuned):
             step(make_batch(full_opt, iteration), rate)
     torch.testing.assert_close(tuned.objective.state_dict(), plain.objective.state_dict(), rtol=0, atol=2e-5)
-
-
-def test_graphed_step_runs_each_batch_and_captures_each_shape_once(monkeypatch):
-    stepped, recordings, recording = [], [], []
-
-    def step(batch):
-        def run_step():
-            stepped.append(batch["lq"].flatten()[0].item())
-
-        if recording:
-            recording[0].replay = run_step
-        else:
-            run_step()
-        return {}
-
-    @contextlib.contextmanager
-    def record(graph, **options):
-        recordings.append(graph)
-        recording.append(graph)
-        yield
-        recording.clear()
-
-    stream = SimpleNamespace(device=CPU, wait_stream=lambda other: None, record_event=lambda: torch.cuda)
-    stubs = {"graph": record, "CUDAGraph": SimpleNamespace, "stream": contextlib.nullcontext}
-    stubs["device"] = contextlib.nullcontext
-    for name, stub in (stubs | {"current_stream": lambda: stream, "synchronize": lambda: None}).items():
-        monkeypatch.setattr(torch.cuda, name, stub)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    graphed = GraphedStep(step, stream, warm_up=2)
-    for number in range(10):
-        graphed({"lq": torch.full((2 if number < 5 else 3,), number)})
-    assert stepped == list(range(10))
-    assert len(recordings) == 2

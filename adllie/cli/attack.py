@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def _build_pds(camera: str | None, iso: list[int] | None) -> PDS:
     from adllie_model.options import build_from_options
     from adllie_model.pds import PDS
-    from adllie_model.pds.camera_profile import is_profile_path
+    from adllie_model.pds.cameras import is_profile_path
 
     if camera and is_profile_path(camera):
         return build_calibrated_pds(Path(camera), iso)

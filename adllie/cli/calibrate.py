@@ -16,7 +16,7 @@ from adllie.cli.shared_arguments import build_from_arguments, check_new_file, wr
 from adllie_arch.errors import UserError, require_extra
 
 if TYPE_CHECKING:
-    from adllie_model.calibration.calibration import Calibration, IsoResult
+    from adllie.calibration.calibration import Calibration, IsoResult
 
 _PLOT_FORMATS = ("png", "pdf", "svg")
 _CAVEATS = {
@@ -32,7 +32,7 @@ def _get_plot_format(path: Path) -> str:
 
 
 def _choose_plot_path(plot: Path | None, output: Path, input_paths: list[Path]) -> Path | None:
-    from adllie_model.calibration.inputs import PLOT_SUFFIX
+    from adllie.calibration.inputs import PLOT_SUFFIX
 
     if plot:
         require_extra("matplotlib", "--plot")
@@ -47,7 +47,7 @@ def _choose_plot_path(plot: Path | None, output: Path, input_paths: list[Path]) 
 
 
 def _render_plot(calibration: Calibration, path: Path) -> bytes:
-    from adllie_model.calibration.plot import plot_calibration
+    from adllie.calibration.plot import plot_calibration
     from adllie_model.evaluation.robustness.plots import render_figure
     from adllie_model.evaluation.score_files import escape_text
 
@@ -116,9 +116,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from adllie_model.calibration.calibration import calibrate_camera
-    from adllie_model.calibration.inputs import CalibrationSettings, list_input_paths, read_input_files
-    from adllie_model.pds.camera_profile import PROFILE_SUFFIXES, format_camera_profile
+    from adllie.calibration.calibration import calibrate_camera
+    from adllie.calibration.inputs import CalibrationSettings, list_input_paths, read_input_files
+    from adllie_model.pds.cameras import PROFILE_SUFFIXES, format_camera_profile
 
     settings = build_from_arguments(CalibrationSettings, arguments)
     if arguments.output.suffix.lower() not in PROFILE_SUFFIXES:

@@ -14,10 +14,9 @@ from adllie.photos.output_plan import Job, can_copy_source, write_output
 from adllie.photos.settings import Settings
 from adllie.photos.transparency import apply_visible_edit, to_visible_srgb
 from adllie_arch.errors import UserError
-from adllie_model.image_io.formats import encode_photo
-from adllie_model.image_io.formats.camera_raw import RAW_FORMAT
 from adllie_model.image_io.metadata import strip_metadata
-from adllie_model.image_io.photo import Photo, read_photo
+from adllie_model.image_io.photo import Photo, encode_photo, read_photo
+from adllie_model.image_io.pixels import RAW_FORMAT
 from adllie_model.inference.batching import count_pixels
 from adllie_model.inference.engine import Engine
 from adllie_model.inference.threads import WriteQueue, choose_reader_pool, choose_writer_pool, prefetch_items

@@ -20,8 +20,7 @@ from adllie.photos.transparency import apply_visible_edit, to_visible_srgb
 from adllie_arch.errors import UserError
 from adllie_arch.tone_mapping import ToneControls
 from adllie_model.image_io import metadata
-from adllie_model.image_io.decoded_image import DecodedImage
-from adllie_model.image_io.pixels import from_unit_range
+from adllie_model.image_io.pixels import DecodedImage, from_unit_range
 from adllie_model.inference.engine import Engine
 from adllie_model.inference.forward import get_network_device
 from adllie_model.inference.tiling import ProgressCallback, ignore_progress

@@ -11,12 +11,10 @@ from PIL import Image
 from torch import Tensor
 
 from adllie_arch.errors import UserError
-from adllie_model.image_io import exif
-from adllie_model.image_io.decoded_image import DecodedImage
 from adllie_model.image_io.formats.pillow import from_pillow, to_pillow
-from adllie_model.image_io.metadata import remove_stale_metadata
+from adllie_model.image_io.metadata import get_orientation, remove_stale_metadata
 from adllie_model.image_io.photo import Photo, read_photo
-from adllie_model.image_io.pixels import apply_orientation, check_size, check_unit_range, undo_orientation
+from adllie_model.image_io.pixels import DecodedImage, apply_orientation, check_size, check_unit_range, undo_orientation
 
 _DISPLAY_INFO_KEYS = {"icc_profile", "dpi", "gamma", "chromaticity", "srgb"}
 
@@ -64,7 +62,7 @@ def _decode_pillow(image: Image.Image) -> DecodedInput:
     photo = from_pillow(image)
     if image.mode == "F":
         check_unit_range(photo.pixels)
-    orientation = exif.get_orientation(photo.exif)
+    orientation = get_orientation(photo.exif)
     info = {key: value for key, value in image.info.items() if key != "transparency"}
 
     def build_pillow(results: Iterator[DecodedImage]) -> Image.Image:

@@ -9,12 +9,10 @@ import math
 import numpy as np
 
 from adllie.photos.transparency import to_visible_srgb
-from adllie_model.image_io.decoded_image import DecodedImage
-from adllie_model.image_io.formats.camera_raw import RAW_FORMAT
 from adllie_model.image_io.photo import Photo
-from adllie_model.image_io.pixels import from_unit_range, iterate_row_slices, to_unit_range
-from adllie_model.image_io.raw.curves import apply_soft_gain, decode_srgb, encode_srgb
+from adllie_model.image_io.pixels import RAW_FORMAT, DecodedImage, from_unit_range, iterate_row_slices, to_unit_range
 from adllie_model.inference.tone import measure_exposure, sample_array
+from adllie_model.srgb import apply_soft_gain, decode_srgb, encode_srgb
 
 _RESIDUAL_GAIN = 3  # the part of the automatic gain, on sRGB values, that is left to the tone mapping
 _UINT16 = np.dtype(np.uint16)

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from adllie import console
 from adllie.photos.output_plan import Job, Plan
 from adllie_arch.errors import UserError, format_truncated_list
-from adllie_model.image_io.formats.camera_raw import is_raw_path
+from adllie_model.image_io.photo import is_raw_path
 
 _BAR_FORMAT = "{percentage:3.0f}%|{bar}| {n:.1f}/{total} {unit} [{elapsed}<{remaining}]"
 

@@ -12,8 +12,7 @@ from adllie.photos.manifest import ManifestReader, compute_digest, compute_file_
 from adllie_arch.errors import UserError
 from adllie_model.files import open_atomic, remove_partial_files
 from adllie_model.image_io.discovery import COMPARISON_SUFFIX, list_files
-from adllie_model.image_io.formats import SUFFIXES
-from adllie_model.image_io.formats.camera_raw import RAW_SUFFIXES, is_raw_path
+from adllie_model.image_io.photo import RAW_SUFFIXES, SUFFIXES, is_raw_path
 
 # Image formats that are reported when skipped. Other files are ignored silently.
 _UNSUPPORTED_SUFFIXES = {*RAW_SUFFIXES, ".exr", ".gif", ".jp2", ".jxl", ".psd"}

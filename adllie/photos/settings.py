@@ -8,7 +8,7 @@ from adllie.photos.input_gain import apply_input_gain, measure_input_gain
 from adllie.photos.transparency import to_visible_srgb
 from adllie_arch.errors import UserError
 from adllie_model.image_io.color import get_intermediate_dtype
-from adllie_model.image_io.decoded_image import DecodedImage
+from adllie_model.image_io.pixels import DecodedImage
 from adllie_model.inference.tone import DEFAULT_TONE, ToneOptions, measure_exposure
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from adllie_model.image_io.color import apply_srgb_edit, get_effective_profile, to_srgb
-from adllie_model.image_io.decoded_image import DecodedImage, ImageT
+from adllie_model.image_io.pixels import DecodedImage, ImageT
 
 
 def _find_hidden_pixels(image: DecodedImage) -> np.ndarray | None:

@@ -22,9 +22,8 @@ from adllie.photos.input_gain import sample_photo
 from adllie.photos.transparency import to_visible_srgb
 from adllie.ui.previews import reduce_array
 from adllie_arch.errors import UserError, summarize_error
-from adllie_model.image_io.decoded_image import DecodedImage
-from adllie_model.image_io.formats.camera_raw import RAW_FORMAT
 from adllie_model.image_io.photo import Photo
+from adllie_model.image_io.pixels import RAW_FORMAT, DecodedImage
 from adllie_model.inference.engine import Engine
 
 MAX_PHOTO_COUNT = 50  # each holds up to three file descriptors, and macOS allows a process 256 by default

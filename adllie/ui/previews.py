@@ -7,9 +7,8 @@ from PIL import Image
 
 from adllie.photos.enhance import RestoredPhoto
 from adllie.photos.input_gain import measure_input_gain, sample_photo
-from adllie_model.image_io.decoded_image import DecodedImage
 from adllie_model.image_io.photo import Photo
-from adllie_model.image_io.pixels import from_unit_range, to_unit_range
+from adllie_model.image_io.pixels import DecodedImage, from_unit_range, to_unit_range
 
 REDUCED_SIDE = 1400
 FULL_SIDE = 10_000  # browsers fail to decode much larger images

@@ -34,8 +34,7 @@ from adllie.ui.library import Entry, Library
 from adllie.ui.previews import FULL_SIDE, REDUCED_SIDE, Preview
 from adllie_arch.errors import UserError
 from adllie_arch.tone_mapping.controls import MAX_EXPOSURE, MAX_SHADOWS
-from adllie_model.image_io.formats import SUFFIXES, encode_photo
-from adllie_model.image_io.formats.camera_raw import RAW_SUFFIXES
+from adllie_model.image_io.photo import RAW_SUFFIXES, SUFFIXES, encode_photo
 
 HOST, DEFAULT_PORT = "127.0.0.1", 7860
 MAX_UPLOAD_BYTES = 2 * 10**9

@@ -23,8 +23,7 @@ from adllie.video.smoothing import FrameWeights, PulseMeter, add_offset, compute
 from adllie.video.verification import verify_result
 from adllie.video.writing import open_encoder
 from adllie_arch.errors import UserError
-from adllie_model.image_io.formats import encode_photo
-from adllie_model.image_io.photo import Photo
+from adllie_model.image_io.photo import Photo, encode_photo
 from adllie_model.inference.engine import Engine
 from adllie_model.inference.threads import PoolSize, WriteQueue, count_cores, prefetch_items, prefetch_iterator
 

@@ -27,7 +27,7 @@ from adllie_model.data.storage import (
 )
 from adllie_model.data.thumbnails import make_thumbnail
 from adllie_model.data.tiled_image import append_tiles, encode_tiles
-from adllie_model.image_io.headers import is_plain_png
+from adllie_model.image_io.images import is_plain_png
 from adllie_model.image_io.opencv import encode_rgb
 from adllie_model.runtime.progress import track_progress
 

@@ -18,8 +18,8 @@ from adllie_model.data.text_lists import read_lines
 from adllie_model.data.thumbnails import make_thumbnail
 from adllie_model.data.tiled_image import TiledImage
 from adllie_model.image_io.discovery import is_ignored_file, list_files
-from adllie_model.image_io.formats import SUFFIXES
 from adllie_model.image_io.images import ARRAY_SUFFIX, decode_array, decode_image, exceeds_unit_range, read_size
+from adllie_model.image_io.photo import SUFFIXES
 
 META_INFO_FILE, THUMBNAILS_FILE, TILES_FILE = "meta_info.txt", "thumbnails.npz", "tiles.bin"
 DATABASE_NAMES = ("lq.lmdb", "gt.lmdb")

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from adllie_arch.errors import UserError
-from adllie_model.image_io.formats import SUFFIXES
 from adllie_model.image_io.images import ARRAY_SUFFIX
+from adllie_model.image_io.photo import SUFFIXES
 
 _SUFFIX_PATTERN = "|".join(map(re.escape, [*SUFFIXES, ARRAY_SUFFIX]))
 _FILE_NAME = re.compile(rf"""["']?(.+?)(?:{_SUFFIX_PATTERN})(?![^\s,;("'])""", re.IGNORECASE)

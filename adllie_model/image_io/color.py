@@ -8,8 +8,15 @@ import numpy as np
 
 from adllie_arch.errors import UserError
 from adllie_arch.layers.basic import LUMA_WEIGHTS
-from adllie_model.image_io.decoded_image import DecodedImage, ImageT
-from adllie_model.image_io.pixels import ColorMode, cmyk_to_rgb, from_unit_range, iterate_row_slices, to_unit_range
+from adllie_model.image_io.pixels import (
+    ColorMode,
+    DecodedImage,
+    ImageT,
+    cmyk_to_rgb,
+    from_unit_range,
+    iterate_row_slices,
+    to_unit_range,
+)
 
 _CMS_COLOR_SPACES = {"L": "gray", "RGB": "rgb", "CMYK": "cmyk"}
 _EPSILON = np.float32(1e-6)

@@ -6,8 +6,7 @@ import cv2
 import numpy as np
 
 from adllie_arch.errors import UserError
-from adllie_model.image_io.decoded_image import InvalidImageError
-from adllie_model.image_io.pixels import from_unit_range, get_orientation_transform
+from adllie_model.image_io.pixels import InvalidImageError, from_unit_range, get_orientation_transform
 
 _WRITABLE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm"})
 _16BIT_SUFFIXES = frozenset({".png", ".tif", ".tiff", ".ppm"})

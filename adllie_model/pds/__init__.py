@@ -1,6 +1,6 @@
 """Physics-based degradation synthesis (Eq. 1-3): sensor noise, added where a camera would add it."""
 
-from adllie_model.pds.camera_profile import CameraProfile, load_camera_profile
+from adllie_model.pds.cameras import CameraProfile, load_camera_profile
 from adllie_model.pds.jpeg import compress_jpeg
 from adllie_model.pds.output_stage import OutputStage
 from adllie_model.pds.pipeline import Attack, apply_attack

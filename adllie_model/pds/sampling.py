@@ -13,8 +13,7 @@ from torch import Tensor
 
 from adllie_arch.errors import UserError
 from adllie_model.options import Range, validate_value
-from adllie_model.pds.camera_profile import CameraProfile, Iso, load_camera_profile
-from adllie_model.pds.cameras import CAMERAS, Camera, srgb_to_camera
+from adllie_model.pds.cameras import CAMERAS, Camera, CameraProfile, Iso, load_camera_profile, srgb_to_camera
 from adllie_model.pds.output_stage import OutputParameters, OutputStage
 from adllie_model.pds.pipeline import Attack, apply_sensor_noise, apply_srgb_noise
 from adllie_model.pds.random import SEED_COUNT

@@ -13,6 +13,7 @@ from adllie_model.pds.output_stage import OutputParameters, apply_gaussian_blur
 from adllie_model.pds.pipeline import Attack, apply_color_matrix, from_raw, to_raw
 from adllie_model.pds.random import SEED_COUNT, sample_normal, sample_uniform
 from adllie_model.pds.rows import pack_row, sample_log_uniform, unpack_rows
+from adllie_model.srgb import decode_srgb, encode_srgb
 
 _FIELD_WIDTHS = {
     **dict.fromkeys(("is_synthetic", "seed", "is_relit", "level", "highlight_gain", "star_gain", "star_std"), 1),
@@ -24,16 +25,6 @@ _FIELD_WIDTHS = {
 }
 _HIGHLIGHT_THRESHOLD = 0.88  # sRGB values above it may have been clipped light sources
 _STAR_DENSITY = 3e-4  # per pixel
-
-
-def decode_srgb(srgb: Tensor) -> Tensor:
-    """Apply the exact curve. Its linear toe, which the paper's pure power lacks, spans most of a dark photo."""
-    return torch.where(srgb < 0.04045, srgb / 12.92, ((srgb.clamp_min(0) + 0.055) / 1.055) ** 2.4)
-
-
-def encode_srgb(linear: Tensor) -> Tensor:
-    linear = linear.clamp(0, 1)
-    return torch.where(linear < 0.0031308, 12.92 * linear, 1.055 * linear.clamp_min(1e-6) ** (1 / 2.4) - 0.055)
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import ndimage
 
-from adllie_model.calibration.calibration import calibrate_camera
-from adllie_model.calibration.inputs import CalibrationSettings, list_input_paths, read_input_files
+from adllie.calibration.calibration import calibrate_camera
+from adllie.calibration.inputs import CalibrationSettings, list_input_paths, read_input_files
 from tests.image_io.dng import write_dng
 
 SHOT, READ = 4e-4, 8e-4

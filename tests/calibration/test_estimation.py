@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image, TiffTags
 from scipy import ndimage
 
+from adllie.calibration.fit import fit_noise
+from adllie.calibration.noise_points import NoisePoints
 from adllie_arch.errors import UserError
-from adllie_model.calibration.fit import fit_noise
-from adllie_model.calibration.level_bins import NoisePoints
 from adllie_model.image_io.photo import Photo
 from adllie_model.pds import PDS, apply_attack
 from adllie_model.pds.cameras import srgb_to_camera

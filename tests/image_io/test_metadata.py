@@ -13,8 +13,7 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image, PngImagePlugin
 
-from adllie_model.image_io.exif import get_orientation, parse_tags
-from adllie_model.image_io.metadata import strip_metadata
+from adllie_model.image_io.metadata import get_orientation, parse_tags, strip_metadata
 from adllie_model.image_io.photo import Photo, read_photo
 
 pillow_heif.register_heif_opener()

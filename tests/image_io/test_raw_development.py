@@ -11,9 +11,9 @@ from PIL import Image, ImageOps, TiffTags
 from adllie_arch.errors import UserError
 from adllie_model.image_io.images import decode_image
 from adllie_model.image_io.photo import read_photo
-from adllie_model.image_io.raw.clipped_noise import restore_clipped_noise
-from adllie_model.image_io.raw.curves import apply_soft_gain, decode_srgb, encode_srgb
+from adllie_model.image_io.raw.development import restore_clipped_noise
 from adllie_model.image_io.raw.sensor import read_sensor_image
+from adllie_model.srgb import apply_soft_gain, decode_srgb, encode_srgb
 from tests.image_io.dng import CAMERA_TO_SRGB, RGGB, X_TRANS, Tag, expose_sensor, to_integers, to_rationals, write_dng
 
 pytest.importorskip("rawpy")

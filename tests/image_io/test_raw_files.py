@@ -11,9 +11,9 @@ import tifffile
 from PIL import ExifTags, Image, TiffTags
 
 from adllie_arch.errors import UserError
-from adllie_model.image_io import exif
+from adllie_model.image_io.metadata import EXIF_PREFIX, parse_tags, serialize_tags
 from adllie_model.image_io.photo import read_photo
-from adllie_model.image_io.raw import libraw
+from adllie_model.image_io.raw import sensor as sensor_module
 from adllie_model.image_io.raw.sensor import read_sensor_image
 from adllie_model.image_io.raw.tags import parse_raw_tags, read_raw_tags
 from tests.image_io.dng import CAMERA_TO_SRGB, Tag, to_integers, to_rationals, write_dng
@@ -47,14 +47,14 @@ def write_tagged_dng(path):
 
 
 def serialize_tiff(entries):
-    return exif.serialize_tags(entries).removeprefix(exif.EXIF_PREFIX)
+    return serialize_tags(entries).removeprefix(EXIF_PREFIX)
 
 
 def build_container(name):
     main, shot, gps = {Tag.Model: "M1"}, {Tag.ISOSpeedRatings: 6400}, {GPS.GPSLatitudeRef: "S"}
     tiff = serialize_tiff(main | {IFD.Exif: shot, IFD.GPSInfo: gps})
     jpeg = io.BytesIO()
-    Image.new("RGB", (8, 8)).save(jpeg, "JPEG", exif=exif.EXIF_PREFIX + tiff)
+    Image.new("RGB", (8, 8)).save(jpeg, "JPEG", exif=EXIF_PREFIX + tiff)
     boxes = zip((b"CMT1", b"CMT2", b"CMT4"), map(serialize_tiff, (main, shot, gps)), strict=True)
     return {
         "nef": tiff,
@@ -91,7 +91,7 @@ def test_sensor_image_has_the_values_and_calibration_of_the_file(tmp_path):
 @pytest.mark.parametrize("suffix", [".tif", ".jpg", ".png", ".avif"])
 def test_result_has_the_tags_of_the_shot_only(tmp_path, suffix):
     read_photo(write_tagged_dng(tmp_path / "a.dng")).save(path := tmp_path / f"a{suffix}")
-    tags = exif.parse_tags((photo := read_photo(path)).exif)
+    tags = parse_tags((photo := read_photo(path)).exif)
     shot = tags.get_ifd(IFD.Exif)
     assert tags.keys() == {Tag.Make, Tag.Model, IFD.Exif, IFD.GPSInfo}
     numbers = [shot[tag] for tag in (Tag.ExposureTime, Tag.FNumber, Tag.ISOSpeedRatings, Tag.ExposureBiasValue)]
@@ -116,7 +116,7 @@ def test_nikon_lens_is_taken_from_the_maker_note(tmp_path):
     lens = to_rationals([24, 70, 2.8, 2.8])[1]
     note = b"Nikon\0\2\x10\0\0" + serialize_tiff({0x84: lens})
     photo = read_photo(write_dng(tmp_path / "a.dng", VALUES, exif_tags={Tag.MakerNote: note}))
-    assert exif.parse_tags(photo.exif).get_ifd(IFD.Exif)[Tag.LensSpecification] == lens
+    assert parse_tags(photo.exif).get_ifd(IFD.Exif)[Tag.LensSpecification] == lens
 
 
 def test_raw_file_cannot_be_overwritten_by_save(tmp_path):
@@ -160,7 +160,7 @@ def test_size_limits_apply_before_decoding(tmp_path, monkeypatch):
     path = write_dng(tmp_path / "a.dng", VALUES, raw_tags={Tag.ImageWidth: 20000, Tag.ImageLength: 20000})
     with pytest.raises(UserError, match=r"20000 x 20000.*250 megapixels"):
         read_photo(path)
-    monkeypatch.setattr(libraw, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(sensor_module, "MAX_FILE_BYTES", 1000)
     with pytest.raises(UserError, match="the limit for a raw file"):
         read_photo(path)
 

@@ -12,8 +12,7 @@ from torch.utils.data import default_collate
 
 from adllie_arch.errors import UserError
 from adllie_model.pds import PDS, AttackParameters, CameraProfile, OutputStage, load_camera_profile
-from adllie_model.pds.camera_profile import IsoNoise, format_camera_profile
-from adllie_model.pds.cameras import CAMERAS, srgb_to_camera
+from adllie_model.pds.cameras import CAMERAS, IsoNoise, format_camera_profile, srgb_to_camera
 from adllie_model.pds.pipeline import expand_gamma, to_raw
 from adllie_model.pds.transform import RandomPDS
 from tests.conftest import ROOT

@@ -12,7 +12,7 @@ from adllie_model.image_io.images import to_array, to_tensor
 from adllie_model.options import build_from_options
 from adllie_model.pds import PDS, AttackParameters, OutputStage, Scene, compress_jpeg
 from adllie_model.pds.jpeg import compute_quantization_tables, split_luma_chroma
-from adllie_model.pds.scene import decode_srgb
+from adllie_model.srgb import decode_srgb
 
 CAMERA = PDS(scene=Scene(illumination=0.8), output=OutputStage(0.6, 0.4, 0.85, 0.6))
 

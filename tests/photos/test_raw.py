@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 import adllie
 from adllie.photos.input_gain import measure_input_gain, sample_photo
-from adllie_model.image_io.exif import parse_tags
+from adllie_model.image_io.metadata import parse_tags
 from adllie_model.image_io.photo import read_photo
 from tests.image_io.dng import expose_sensor, write_dng
 from tests.photos.conftest import get_error_lines, read_files, run_cli, write_photos

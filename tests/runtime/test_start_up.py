@@ -63,9 +63,7 @@ def call_layer(layer, image):
     return layer(image)
 
 
-@pytest.mark.skipif(
-    torch.__version__ < "2.13", reason="earlier versions store only Inductor's code"
-)
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="earlier versions store only Inductor's code")
 def test_a_stored_function_is_traced_again_only_if_its_structure_changes(tmp_path):
     def build_network(slope=0.1):
         return nn.Sequential(nn.Conv2d(3, 3, 3), nn.LeakyReLU(slope))

@@ -8,10 +8,9 @@ import imagecodecs
 import numpy as np
 from PIL import AvifImagePlugin, Image
 
-from adllie_model.image_io import exif
-from adllie_model.image_io.decoded_image import DecodedImage
 from adllie_model.image_io.formats.pillow import check_single_frame, encode_with_pillow, from_pillow
-from adllie_model.image_io.pixels import from_unit_range
+from adllie_model.image_io.metadata import get_writable_entries, parse_tags, serialize_tags
+from adllie_model.image_io.pixels import DecodedImage, from_unit_range
 
 _QUALITY, _SPEED = 90, 8
 # Pillow exposes neither of these boxes.
@@ -42,13 +41,13 @@ class _TypedExif(Image.Exif):
     """Keeps the types and the non-ASCII text of its tags when Pillow serializes it."""
 
     def tobytes(self, offset: int = 8) -> bytes:
-        return exif.serialize_tags(self)
+        return serialize_tags(self)
 
 
 def _encode_8_bits(image: DecodedImage) -> bytes:
     # Pillow moves the orientation into the container and serializes the other tags again, so they must be valid.
     tags = _TypedExif()
-    tags.update(exif.get_writable_entries(exif.parse_tags(image.exif)))
+    tags.update(get_writable_entries(parse_tags(image.exif)))
     subsampling = "4:0:0" if image.pixels.shape[2] == 1 else "4:4:4"
     return encode_with_pillow(
         image.replace_fields(exif=None), "AVIF", quality=_QUALITY, speed=_SPEED, subsampling=subsampling, exif=tags

@@ -6,8 +6,7 @@ from typing import BinaryIO
 import numpy as np
 
 from adllie_arch.errors import require_extra
-from adllie_model.image_io.decoded_image import DecodedImage
-from adllie_model.image_io.pixels import check_size
+from adllie_model.image_io.pixels import DecodedImage, check_size
 
 pillow_heif = require_extra("pillow_heif", "a HEIC file")
 

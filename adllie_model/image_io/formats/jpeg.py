@@ -7,10 +7,9 @@ from typing import BinaryIO
 from PIL import JpegImagePlugin
 
 from adllie_model.image_io import xmp
-from adllie_model.image_io.decoded_image import DecodedImage
-from adllie_model.image_io.exif import EXIF_PREFIX, PARSE_ERRORS
 from adllie_model.image_io.formats.pillow import QUALITY, encode_with_pillow, from_pillow
-from adllie_model.image_io.previews import remove_photoshop_previews
+from adllie_model.image_io.metadata import EXIF_PREFIX, PARSE_ERRORS, remove_photoshop_previews
+from adllie_model.image_io.pixels import DecodedImage
 
 _APP1, _APP13 = b"\xff\xe1", b"\xff\xed"
 _XMP, _EXTENDED_XMP = b"http://ns.adobe.com/xap/1.0/\0", b"http://ns.adobe.com/xmp/extension/\0"

@@ -7,9 +7,9 @@ import imagecodecs
 import numpy as np
 from PIL import PngImagePlugin
 
-from adllie_model.image_io.decoded_image import DecodedImage
 from adllie_model.image_io.formats.pillow import check_single_frame, encode_with_pillow, from_pillow
-from adllie_model.image_io.previews import remove_photoshop_previews
+from adllie_model.image_io.metadata import remove_photoshop_previews
+from adllie_model.image_io.pixels import DecodedImage
 
 TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 _COLOR_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"cICP")

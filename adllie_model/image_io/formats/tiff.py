@@ -9,12 +9,23 @@ from PIL import ExifTags, Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from adllie_arch.errors import UserError
-from adllie_model.image_io import exif
-from adllie_model.image_io.decoded_image import DecodedImage
-from adllie_model.image_io.formats.camera_raw import read_raw
 from adllie_model.image_io.formats.pillow import check_single_frame
-from adllie_model.image_io.pixels import ColorMode, check_size, check_unit_range, from_unit_range, get_max_value
-from adllie_model.image_io.previews import remove_photoshop_previews
+from adllie_model.image_io.metadata import (
+    EXIF_PREFIX,
+    get_writable_entries,
+    parse_tags,
+    remove_photoshop_previews,
+    serialize_tags,
+)
+from adllie_model.image_io.pixels import (
+    ColorMode,
+    DecodedImage,
+    check_size,
+    check_unit_range,
+    from_unit_range,
+    get_max_value,
+)
+from adllie_model.image_io.raw.development import read_raw
 from adllie_model.image_io.raw.tags import RAW_PHOTOMETRICS
 
 _COLOR_MODES: dict[int, ColorMode] = {
@@ -72,14 +83,14 @@ def _read_tag_bytes(file: BinaryIO, tag: tifffile.TiffTag) -> bytes:
 
 
 def _select_descriptive_tags(tags: Image.Exif) -> dict[int, Any]:
-    return {tag: value for tag, value in exif.get_writable_entries(tags).items() if tag in _DESCRIPTIVE_TAGS}
+    return {tag: value for tag, value in get_writable_entries(tags).items() if tag in _DESCRIPTIVE_TAGS}
 
 
 def _read_exif(file: BinaryIO, tiff: tifffile.TiffFile, page: Any) -> bytes | None:
     tags = Image.Exif()
     tags.bigtiff, tags.endian = tiff.is_bigtiff, tiff.byteorder
     tags.load_from_fp(file, page.offset)
-    return exif.serialize_tags(descriptive_tags) if (descriptive_tags := _select_descriptive_tags(tags)) else None
+    return serialize_tags(descriptive_tags) if (descriptive_tags := _select_descriptive_tags(tags)) else None
 
 
 def read_tiff(file: BinaryIO) -> DecodedImage:
@@ -120,7 +131,7 @@ def _insert_exif(content: bytes, tags: Image.Exif) -> bytes:
     """tifffile cannot write EXIF, so prepend a directory that includes it. Pillow adjusts the strip offsets."""
     layout = Image.Exif()
     layout.load_from_fp(io.BytesIO(content))
-    return exif.serialize_tags({**layout, **_select_descriptive_tags(tags)}).removeprefix(exif.EXIF_PREFIX) + content
+    return serialize_tags({**layout, **_select_descriptive_tags(tags)}).removeprefix(EXIF_PREFIX) + content
 
 
 def write_tiff(image: DecodedImage) -> bytes:
@@ -143,4 +154,4 @@ def write_tiff(image: DecodedImage) -> bytes:
         software=False,
         **options,
     )
-    return _insert_exif(file.getvalue(), exif.parse_tags(image.exif)) if image.exif else file.getvalue()
+    return _insert_exif(file.getvalue(), parse_tags(image.exif)) if image.exif else file.getvalue()

@@ -4,20 +4,39 @@ LibRaw clips noise at the black level before it applies the white balance, which
 demosaics here, on values that are raised by a pedestal, and the other steps are done in float.
 """
 
-from typing import Any
+import dataclasses
+import math
+from typing import Any, BinaryIO
 
+import imagecodecs
 import numpy as np
 from PIL import ExifTags
 
 from adllie_arch.errors import UserError
-from adllie_model.image_io.pixels import apply_orientation, from_unit_range, iterate_row_slices
-from adllie_model.image_io.raw.clipped_noise import restore_clipped_noise
-from adllie_model.image_io.raw.curves import apply_soft_gain, encode_srgb
-from adllie_model.image_io.raw.dng import GainMap, apply_gain_map, list_rendering_tags, parse_opcodes, sum_tiles
-from adllie_model.image_io.raw.float_dng import is_float_dng
-from adllie_model.image_io.raw.sensor import SensorImage, describe_sensor, normalize_gains
-from adllie_model.image_io.raw.tags import RawTags
+from adllie_model.image_io.pixels import (
+    RAW_FORMAT,
+    DecodedImage,
+    apply_orientation,
+    from_unit_range,
+    iterate_row_slices,
+)
+from adllie_model.image_io.raw.dng import (
+    GainMap,
+    apply_gain_map,
+    is_float_dng,
+    list_rendering_tags,
+    parse_opcodes,
+    sum_tiles,
+)
+from adllie_model.image_io.raw.sensor import SensorImage, describe_sensor, normalize_gains, open_raw
+from adllie_model.image_io.raw.tags import RawTags, build_exif, build_xmp
+from adllie_model.srgb import apply_soft_gain, encode_srgb
 
+_WINDOW_SIZE = 15  # in samples of one position of the pattern
+_ZERO_FRACTION_RANGE = (0.1, 0.9)  # outside it, a window has too few samples on one side of 0
+_MAX_NOISE_STD = 0.02  # as a fraction of white; larger estimates come from edges
+_MAX_DEPTH = 2  # no expected value is more standard deviations below 0
+_THRESHOLD = 0.5  # values below it were stored as 0
 _Tag = ExifTags.Base
 _MAX_VALUE = 65535
 _MAX_PEDESTAL = 0.25  # as a fraction of white
@@ -26,6 +45,64 @@ _MIN_EV, _MAX_EV = 1.0, 10.0  # a camera's tone curve raises the midtones by abo
 _BASELINE_OFFSET_EV = 0.5  # so that an ordinary BaselineExposure, up to 0.5, gives the same result as none
 _ORIENTATIONS = (1, 2, 4, 3, 5, 8, 6, 7)  # EXIF's value for each of LibRaw's `flip`
 _LINEAR_OUTPUT = {"output_bps": 16, "gamma": (1, 1), "no_auto_bright": True, "user_flip": 0}
+_DPI = (300, 300)  # a sensor has none, and this is the convention of raw converters
+_ICC_DATE_BYTES, _FIXED_ICC_DATE = slice(24, 36), b"\x07\xd0\0\1\0\1" + bytes(6)
+
+
+def _compute_quantile_and_density(zero_fraction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean's distance above the threshold in standard deviations, and the normal density there."""
+    from scipy import special  # slow to import
+
+    quantile = -special.ndtri(zero_fraction)
+    return quantile, np.exp(-quantile * quantile / 2) / math.sqrt(2 * math.pi)
+
+
+def _estimate_noise_std(plane: np.ndarray) -> float:
+    """Return the median estimate of the partly clipped windows, or 0 if there is none."""
+    row_count, column_count = (side // _WINDOW_SIZE for side in plane.shape)
+    windows = plane[: row_count * _WINDOW_SIZE, : column_count * _WINDOW_SIZE]
+    windows = windows.reshape(row_count, _WINDOW_SIZE, column_count, _WINDOW_SIZE)
+    zero_fraction = (windows == 0).mean((1, 3))
+    is_usable = zero_fraction == zero_fraction.clip(*_ZERO_FRACTION_RANGE)
+    if not is_usable.any():
+        return 0.0
+    positive_fraction, mean = 1 - zero_fraction[is_usable], windows.mean((1, 3))[is_usable]
+    quantile, density = _compute_quantile_and_density(1 - positive_fraction)
+    return float(np.median((mean - _THRESHOLD * positive_fraction) / (density + quantile * positive_fraction)))
+
+
+def restore_clipped_noise(sensor: SensorImage) -> SensorImage:
+    """Rescale the values in place, to make room below black, and return `sensor` with the new levels.
+
+    Nikon's older models clip noise at a black level of 0. That raises the mean of each channel, and the white balance
+    then makes dark areas magenta. So each 0 is replaced by its expected value under Gaussian noise, given the fraction
+    of zeros around it.
+    """
+    if sensor.values.ndim != 2 or any(tile.any() for tile in sensor.black_tiles):
+        return sensor
+    period = len(sensor.channel_indices)
+    planes = [sensor.values[row::period, column::period] for row, column in np.ndindex(period, period)]
+    stds = [std if (std := _estimate_noise_std(plane)) < _MAX_NOISE_STD * sensor.white_level else 0 for plane in planes]
+    pedestal = math.ceil(_MAX_DEPTH * max(stds)) + 1
+    scale = np.iinfo(np.uint16).max // (max(int(sensor.values.max()), 1) + pedestal)
+    if not (scale and any(stds)):
+        return sensor
+    from scipy import ndimage
+
+    for plane, std in zip(planes, stds, strict=True):
+        is_zero = plane == 0
+        zero_fraction = ndimage.uniform_filter(is_zero.astype(np.float32), _WINDOW_SIZE)[is_zero]
+        zero_fraction = zero_fraction.clip(_WINDOW_SIZE**-2, _ZERO_FRACTION_RANGE[1])
+        quantile, density = _compute_quantile_and_density(zero_fraction)
+        plane[:] = (plane + pedestal) * scale
+        if std:
+            plane[is_zero] = np.rint((_THRESHOLD + std * (quantile - density / zero_fraction) + pedestal) * scale)
+    return dataclasses.replace(
+        sensor,
+        black_levels=np.full(4, float(pedestal * scale)),
+        white_level=(sensor.white_level + pedestal) * scale,
+        black_terms=None,
+    )
 
 
 def _has_plain_layout(raw: Any, sensor: SensorImage) -> bool:
@@ -122,3 +199,26 @@ def develop_raw(raw: Any, tags: RawTags) -> tuple[np.ndarray, list[str]]:
     return apply_orientation(
         srgb, _ORIENTATIONS[sizes.flip % len(_ORIENTATIONS)]
     ), ignored + ignored_opcodes + later_opcodes
+
+
+def _build_srgb_profile() -> bytes:
+    """Little CMS stamps the current time, which would make equal results differ."""
+    profile = bytearray(imagecodecs.cms_profile("srgb"))
+    profile[_ICC_DATE_BYTES] = _FIXED_ICC_DATE
+    return bytes(profile)
+
+
+def read_raw(file: BinaryIO) -> DecodedImage:
+    with open_raw(file) as (raw, tags):
+        pixels, ignored = develop_raw(raw, tags)
+        is_color = pixels.shape[2] > 1
+        return DecodedImage(
+            pixels,
+            "RGB" if is_color else "L",
+            profile=_build_srgb_profile() if is_color else None,
+            exif=build_exif(raw, tags),
+            xmp=build_xmp(tags),
+            dpi=_DPI,
+            format=RAW_FORMAT,
+            ignored=tuple(dict.fromkeys(ignored)),
+        )

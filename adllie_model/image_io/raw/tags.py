@@ -1,4 +1,4 @@
-"""Reads the EXIF and DNG tags of a raw file, whichever container stores them. It does not need rawpy."""
+"""Reads a raw file's tags from any container, without rawpy, and selects those that hold for its developed image."""
 
 import contextlib
 import dataclasses
@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, TiffImagePlugin
 
-from adllie_model.image_io import exif
-from adllie_model.image_io.decoded_image import add_path_to_errors
+from adllie_model.image_io.metadata import PARSE_ERRORS, parse_tags, select_writable_entries, serialize_tags
+from adllie_model.image_io.pixels import add_path_to_errors
+from adllie_model.image_io.xmp import remove_development_settings
 
 _Tag, _IFD = ExifTags.Base, ExifTags.IFD
 _TIFF_SIGNATURES = {b"II": b"II*\0", b"MM": b"MM\0*"}
@@ -19,6 +20,20 @@ _JPEG_EXIF_CONTAINERS = (b"FUJIFILM", b"IIU\0", b"FOVb")  # RAF, RW2 and X3F hav
 RAW_PHOTOMETRICS = (32803, 34892)  # CFA and LinearRaw
 _MAX_SUB_IFDS = 16
 _SATURATED_ISO = 65535
+_MAIN_TAGS = (_Tag.Make, _Tag.Model, _Tag.DateTime, _Tag.Artist, _Tag.Copyright, _Tag.ImageDescription, _Tag.Rating)
+# TIFF/EP, which Android's DNG files follow, has these in IFD0.
+_TIFF_EP_TAGS = (
+    *(_Tag.ExposureTime, _Tag.FNumber, _Tag.ExposureProgram, _Tag.ISOSpeedRatings, _Tag.DateTimeOriginal),
+    *(_Tag.ExposureBiasValue, _Tag.MeteringMode, _Tag.Flash, _Tag.FocalLength),
+)
+_SUBJECT_AREA = 0x9214
+# These describe the stored pixels. A maker note also has previews, and offsets into the raw file.
+_STALE_EXIF_TAGS = (
+    *(_Tag.MakerNote, _Tag.ExifImageWidth, _Tag.ExifImageHeight, _Tag.CFAPattern, _Tag.ComponentsConfiguration),
+    *(_Tag.CompressedBitsPerPixel, _Tag.ExifInteroperabilityOffset, _Tag.Gamma, _Tag.SubjectLocation, _SUBJECT_AREA),
+)
+_SRGB_COLOR_SPACE = 1
+_NIKON_HEADER, _NIKON_TIFF_OFFSET, _NIKON_LENS_TAG = b"Nikon\0\2", 10, 0x84
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +87,10 @@ class RawTags:
 
 def _parse_directory(tags: Image.Exif, group: int | None = None) -> dict[int, Any]:
     values = {}
-    with contextlib.suppress(*exif.PARSE_ERRORS):
+    with contextlib.suppress(*PARSE_ERRORS):
         directory = tags.get_ifd(group) if group else tags
         for tag in directory:
-            with contextlib.suppress(*exif.PARSE_ERRORS):  # Pillow decodes a value on access
+            with contextlib.suppress(*PARSE_ERRORS):  # Pillow decodes a value on access
                 values[tag] = directory[tag]
     return values
 
@@ -83,12 +98,12 @@ def _parse_directory(tags: Image.Exif, group: int | None = None) -> dict[int, An
 def parse_tiff_tags(block: bytes) -> RawTags:
     signature = _TIFF_SIGNATURES.get(block[:2], b"")
     block = block if block.startswith(signature) else signature + block[4:]  # ORF and RW2 have another magic number
-    tags = exif.parse_tags(block)
+    tags = parse_tags(block)
     result = RawTags(*(_parse_directory(tags, group) for group in (None, _IFD.Exif, _IFD.GPSInfo)))
     for offset in result.get_numbers(_Tag.SubIFDs)[:_MAX_SUB_IFDS]:
         sub_ifd = Image.Exif()
         sub_ifd.endian = tags.endian
-        with contextlib.suppress(*exif.PARSE_ERRORS):
+        with contextlib.suppress(*PARSE_ERRORS):
             sub_ifd.load_from_fp(tags.fp, int(offset))
         values = _parse_directory(sub_ifd)
         if values.get(_Tag.PhotometricInterpretation) in RAW_PHOTOMETRICS and not values.get(_Tag.NewSubfileType):
@@ -115,3 +130,44 @@ def read_raw_tags(path: Path) -> RawTags:
     """Raises UserError only if `path` cannot be read."""
     with add_path_to_errors(path):
         return parse_raw_tags(path.read_bytes())
+
+
+def _read_nikon_lens(tags: RawTags) -> Any:
+    """Nikon's SLRs give the focal lengths and apertures of the lens only in the maker note."""
+    note = tags.exif.get(_Tag.MakerNote)
+    with contextlib.suppress(*PARSE_ERRORS):
+        if isinstance(note, bytes) and note.startswith(_NIKON_HEADER):
+            return parse_tags(note[_NIKON_TIFF_OFFSET:]).get(_NIKON_LENS_TAG)
+    return None
+
+
+def _list_libraw_values(raw: Any) -> dict[int, Any]:
+    """LibRaw also reads maker notes, and containers that have no EXIF."""
+    shot, rational = raw.other, TiffImagePlugin.IFDRational
+    numbers = {_Tag.ExposureTime: shot.shutter_speed, _Tag.FNumber: shot.aperture, _Tag.FocalLength: shot.focal_length}
+    return {
+        **{tag: rational(round(value * 10**5), 10**5) for tag, value in numbers.items() if 0 < value < 10**4},
+        _Tag.ISOSpeedRatings: round(min(shot.iso_speed, 65535)) if shot.iso_speed > 0 else None,
+        _Tag.DateTimeOriginal: f"{shot.timestamp:%Y:%m:%d %H:%M:%S}" if shot.timestamp.year > 1970 else None,
+        _Tag.LensModel: raw.lens.model.encode().decode("latin-1"),
+    }
+
+
+def build_exif(raw: Any, tags: RawTags) -> bytes:
+    """Return EXIF without an orientation, as the developed pixels are upright."""
+    lens = tags.main.get(_Tag.LensInfo) or _read_nikon_lens(tags)
+    fallbacks = _list_libraw_values(raw) | {_Tag.LensSpecification: lens}
+    shot: dict[int, Any] = {_Tag.ExifVersion: b"0232", _Tag.FlashPixVersion: b"0100"}
+    shot |= {tag: value for tag, value in fallbacks.items() if value}
+    shot |= {tag: tags.main[tag] for tag in _TIFF_EP_TAGS if tag in tags.main}
+    shot |= {tag: value for tag, value in tags.exif.items() if tag not in _STALE_EXIF_TAGS}
+    entries = select_writable_entries({tag: tags.main[tag] for tag in _MAIN_TAGS if tag in tags.main})
+    entries[_IFD.Exif] = select_writable_entries(shot | {_Tag.ColorSpace: _SRGB_COLOR_SPACE}, _IFD.Exif)
+    if tags.gps:
+        entries[_IFD.GPSInfo] = select_writable_entries(tags.gps, _IFD.GPSInfo)
+    return serialize_tags(entries)
+
+
+def build_xmp(tags: RawTags) -> bytes | None:
+    packet = tags.main.get(_Tag.XMLPacket)
+    return remove_development_settings(packet) if isinstance(packet, bytes) else None

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import nnls
 
+from adllie.calibration.noise_points import MAD_TO_STD, NoisePoints, compute_bin_indices
 from adllie_arch.errors import UserError
-from adllie_model.calibration.level_bins import MAD_TO_STD, NoisePoints, compute_bin_indices
 
 _MODEL_ERROR = 0.02  # the least relative error of a point: without it, the levels with the most blocks would dominate
 _ITERATION_COUNT = 30

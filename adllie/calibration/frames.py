@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from adllie_arch.errors import UserError
-from adllie_model.image_io.decoded_image import DecodedImage
-from adllie_model.image_io.pixels import get_max_value, to_unit_range
+from adllie_model.image_io.pixels import DecodedImage, get_max_value, to_unit_range
 from adllie_model.image_io.raw.dng import sum_tiles
 from adllie_model.image_io.raw.sensor import SensorImage
 from adllie_model.pds import PDS
-from adllie_model.pds.cameras import SRGB_TO_XYZ, srgb_to_camera
+from adllie_model.pds.cameras import srgb_to_camera
 from adllie_model.pds.pipeline import GAMMA
+from adllie_model.srgb import SRGB_TO_XYZ
 
 BLOCK_SIZE = 8
 _MAX_BLOCK_COUNT = 2**17  # of a frame: 8 megapixels, which is ample, and bounds the time and the memory

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from adllie_model.calibration.calibration import Calibration, IsoResult
+from adllie.calibration.calibration import Calibration, IsoResult
 
 _MAX_ISO_COUNT, _MAX_POINT_COUNT = 12, 2000  # more are subsampled evenly
 _LINEAR_RANGE = 1e-4  # the level axis is logarithmic above it, and linear down to black

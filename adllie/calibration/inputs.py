@@ -13,12 +13,10 @@ from PIL import ExifTags
 
 from adllie_arch.errors import UserError, format_truncated_list, require_extra, suggest_alternative
 from adllie_model.image_io.discovery import list_files
-from adllie_model.image_io.exif import EXIF_PREFIX
-from adllie_model.image_io.formats import SUFFIXES
-from adllie_model.image_io.formats.camera_raw import is_raw_path
-from adllie_model.image_io.photo import read_photo
+from adllie_model.image_io.metadata import EXIF_PREFIX
+from adllie_model.image_io.photo import SUFFIXES, is_raw_path, read_photo
 from adllie_model.image_io.raw.tags import RawTags, parse_raw_tags, read_raw_tags
-from adllie_model.pds.camera_profile import MAX_ISO, NoiseSource
+from adllie_model.pds.cameras import MAX_ISO, NoiseSource
 from adllie_model.runtime.progress import track_progress
 
 PLOT_SUFFIX = ".noise.png"

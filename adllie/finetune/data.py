@@ -3,9 +3,13 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from adllie.finetune.alignment import align_pairs
+from adllie.finetune.recipe import RESTORATION_PDS, FinetuneSettings
 from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError, format_truncated_list
 from adllie_model.data.dataset import PairedDataset
@@ -17,12 +21,12 @@ from adllie_model.data.source import find_source_images
 from adllie_model.data.storage import open_store
 from adllie_model.pds import PDS
 from adllie_model.pds.sampling import CameraSource, IsoSelection
-from adllie_model.training.finetune.alignment import align_pairs
-from adllie_model.training.finetune.recipe import RESTORATION_PDS, FinetuneSettings
+from adllie_model.runtime.progress import track_progress
 
 _MAX_HELD_OUT_SCENES, _SCENES_PER_HELD_OUT_SCENE = 12, 5
 _MIN_CLEAN_LEVEL = 30  # of 255; the median of LOL-v1's inputs is 14, and that of its references 117
 _SAMPLED_PHOTO_COUNT = 9
+_MAX_IMAGE_COUNT, _MAX_SIDE = 16, 768  # they bound the time of a validation
 
 
 @dataclass(frozen=True)
@@ -31,17 +35,25 @@ class DataRoots:
 
     root: Path
     high: Path | None = None
-    is_clean: bool = False  # use only the references, however dark they are
+    clean: bool = False  # use only the references, however dark they are
     allow_brighter: bool = False
+
+
+class HeldOutImage(NamedTuple):
+    """(3, H, W) tensors. `target` is what the network should return for `low`."""
+
+    name: str
+    low: Tensor
+    target: Tensor
 
 
 def _find_input_root(roots: DataRoots) -> str | None:
     """Return `dataroot_lq`, which is None for clean photos."""
     if roots.high:
-        if roots.is_clean:
+        if roots.clean:
             raise UserError("--clean takes one directory of well-lit photos: omit HIGH, or omit --clean")
         return str(roots.root)
-    if roots.is_clean:
+    if roots.clean:
         return None
     store = open_store(roots.root)
     if (sides := find_split_stores(store, "train")) is None:
@@ -97,7 +109,7 @@ def open_datasets(
     images = find_source_images(options)
     if options.dataroot_lq and images.low is images.high:
         raise UserError(f"the inputs and the references are both {roots.root}: pass two directories, or only one")
-    if not options.dataroot_lq and not roots.is_clean:
+    if not options.dataroot_lq and not roots.clean:
         _reject_dark_photos(images)
     if options.dataroot_lq:
         images = aligned = align_pairs(images)
@@ -110,3 +122,23 @@ def open_datasets(
     training_set, held_out_set = (PairedDataset(block, False, images) for block in (options, held_out_options))
     training_set.check_integrity("pass --allow-brighter")
     return training_set, held_out_set
+
+
+def select_evenly(count: int, limit: int) -> list[int]:
+    return np.linspace(0, count - 1, min(count, limit), dtype=int).tolist()
+
+
+def crop_center(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    top, left = max(image.shape[0] - height, 0) // 2, max(image.shape[1] - width, 0) // 2
+    return image[top : top + height, left : left + width]
+
+
+def load_held_out_images(dataset: PairedDataset) -> list[HeldOutImage]:
+    """Return the central crops of evenly spaced pairs of a val set."""
+    images = []
+    for index in track_progress(select_evenly(len(dataset), _MAX_IMAGE_COUNT), "Loading held-out images"):
+        pair = dataset.images.pairs[index]
+        low, high = (crop_center(image, _MAX_SIDE, _MAX_SIDE) for image in dataset.images.load(pair))
+        item = dataset.make_sample(index, low, high)
+        images.append(HeldOutImage(pair.name, item["lq"], item["gt"]))
+    return images

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import cv2
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from adllie_model.data.pairing import ArrayOrTiledImage, Pair, PairedImages
 from adllie_model.image_io.pixels import to_unit_range
+from adllie_model.runtime.progress import track_progress
 
 Shift = tuple[float, float]  # rows and columns from a point of the input to the same point of the reference
 _MIN_SHIFT = 0.3  # pixels; a smaller shift costs less sharpness than resampling
@@ -96,8 +96,7 @@ def align_pairs(images: PairedImages) -> AlignedImages:
     """Return `images` with each global shift corrected, and without the pairs that stay misaligned."""
     with ThreadPoolExecutor(min(torch.get_num_threads(), 4)) as pool:  # each thread holds a decoded pair
         results = pool.map(lambda pair: measure_shift(*images.load(pair)), images.pairs)
-        progress = tqdm(results, "Measuring alignment", len(images.pairs), leave=False, delay=2, disable=None)
-        shifts = dict(zip(images.pairs, progress, strict=True))
+        shifts = dict(zip(images.pairs, track_progress(results, "Measuring alignment", len(images.pairs)), strict=True))
     return AlignedImages(
         images.low,
         images.high,

@@ -16,20 +16,14 @@ from scipy import ndimage
 from torch import nn
 
 from adllie.cli.parser import main
+from adllie.finetune.alignment import measure_shift
+from adllie.finetune.recipe import RESTORATION_PDS, FinetuneSettings, choose_training_config, list_validation_steps
+from adllie.finetune.run import OutputDirectory, find_best_validation
 from adllie_arch import registry
 from adllie_arch.checkpoint import read_state
 from adllie_model.data.dataset import PairedDataset
 from adllie_model.options import build_from_options
 from adllie_model.pds import PDS
-from adllie_model.training.finetune.alignment import measure_shift
-from adllie_model.training.finetune.output_directory import OutputDirectory
-from adllie_model.training.finetune.recipe import (
-    RESTORATION_PDS,
-    FinetuneSettings,
-    choose_training_config,
-    list_validation_steps,
-)
-from adllie_model.training.finetune.run import find_best_validation
 from adllie_model.training.step import TrainingStep
 from adllie_model.training.weights import save_checkpoint
 from tests.conftest import ROOT, write_pairs

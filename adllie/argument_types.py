@@ -4,42 +4,32 @@ import argparse
 import contextlib
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from adllie_model.metrics.registry import METRIC_NAMES, PYIQA_PREFIX
 
 
-def parse_non_negative_float(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= (value := float(text)) < math.inf:
-            return value
-    raise argparse.ArgumentTypeError(f"'{text}' is not a number of 0 or more")
+def make_number_parser(number_type: type[int | float], low: int, high: float = math.inf) -> Callable[[str], Any]:
+    """Return a converter that accepts finite numbers from `low` to `high`."""
+    kind = "an integer" if number_type is int else "a number"
+    bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+
+    def parse_number(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if low <= (value := number_type(text)) <= high and value != math.inf:
+                return value
+        raise argparse.ArgumentTypeError(f"'{text}' is not {kind} {bounds}")
+
+    return parse_number
 
 
-def parse_fraction(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= (value := float(text)) <= 1:
-            return value
-    raise argparse.ArgumentTypeError(f"'{text}' is not a number from 0 to 1")
-
-
-def parse_non_negative_int(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"'{text}' is not an integer of 0 or more")
-    return int(text)
-
-
-def parse_positive_int(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"'{text}' is not an integer of 1 or more")
-    return int(text)
-
-
-def parse_jpeg_quality(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 100:
-        raise argparse.ArgumentTypeError(f"'{text}' is not an integer from 1 to 100")
-    return int(text)
+parse_non_negative_float = make_number_parser(float, 0)
+parse_fraction = make_number_parser(float, 0, 1)
+parse_non_negative_int = make_number_parser(int, 0)
+parse_positive_int = make_number_parser(int, 1)
+parse_jpeg_quality = make_number_parser(int, 1, 100)
 
 
 def parse_size(text: str) -> tuple[int, int]:

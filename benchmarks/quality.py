@@ -27,10 +27,9 @@ from adllie import enhance
 from adllie.photos.network_loading import open_network
 from adllie_model.data.pairing import find_split
 from adllie_model.data.scenes import select_held_out_names
-from adllie_model.evaluation.scoring import Scorer
+from adllie_model.evaluation.scoring import Scorer, convert_to_8bit_range
 from adllie_model.image_io.images import to_array, to_tensor
 from adllie_model.inference.engine import Engine
-from adllie_model.metrics.protocol import convert_to_8bit_range
 from adllie_model.metrics.registry import build_metrics
 from adllie_model.pds import PDS, apply_attack
 

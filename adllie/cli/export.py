@@ -8,6 +8,7 @@ from adllie.cli.shared_arguments import (
     add_import_argument,
     add_settings_argument,
     add_weights_argument,
+    check_new_file,
     open_command_network,
 )
 from adllie_arch.errors import UserError
@@ -28,10 +29,9 @@ def run(arguments: argparse.Namespace) -> None:
     from adllie_model.files import open_atomic, remove_partial_files
     from adllie_model.inference.onnx_export import CHECKED_SHAPES, export_network
 
-    if arguments.output.suffix.lower() != ".onnx" or arguments.output.is_dir():
+    if arguments.output.suffix.lower() != ".onnx":
         raise UserError(f"{arguments.output} is not an ONNX file name: end it in .onnx")
-    if arguments.output.exists() and not arguments.overwrite:
-        raise UserError(f"{arguments.output} already exists: add --overwrite, or choose another name")
+    check_new_file(arguments.output, arguments.overwrite)
     content, difference = export_network(open_command_network(arguments.weights, arguments.settings), arguments.size)
     remove_partial_files(arguments.output.parent)
     with open_atomic(arguments.output, arguments.overwrite) as file:

@@ -6,7 +6,7 @@ import threading
 import webbrowser
 
 from adllie import console
-from adllie.argument_types import parse_non_negative_float
+from adllie.argument_types import make_number_parser, parse_non_negative_float
 from adllie.cli.shared_arguments import (
     add_device_argument,
     add_import_argument,
@@ -17,15 +17,12 @@ from adllie.cli.shared_arguments import (
 from adllie_arch.errors import UserError, require_extra
 
 
-def _parse_port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"'{text}' is not an integer from 0 to 65535")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--port", type=_parse_port, metavar="N", help="on 127.0.0.1; default: 7860, or else any free port"
+        "--port",
+        type=make_number_parser(int, 0, 65535),
+        metavar="N",
+        help="on 127.0.0.1; default: 7860, or else any free port",
     )
     parser.add_argument("--open", action="store_true", dest="open_browser", help="open the page in the default browser")
     add_weights_argument(parser)

@@ -31,13 +31,12 @@ from adllie_arch.errors import UserError
 from adllie_arch.loading import get_network_config
 from adllie_arch.registry import build_network, read_user_sources
 from adllie_model.data.dataset import PairedDataset
-from adllie_model.evaluation.scoring import Scorer
+from adllie_model.evaluation.scoring import Scorer, convert_to_8bit_range
 from adllie_model.files import remove_partial_files
 from adllie_model.inference.batch_runner import RunOptions
 from adllie_model.inference.engine import Engine
 from adllie_model.inference.forward import get_network_device
 from adllie_model.losses.relative import compute_display_gain
-from adllie_model.metrics.protocol import convert_to_8bit_range
 from adllie_model.metrics.registry import build_metrics
 from adllie_model.runtime.acceleration import choose_tuning
 from adllie_model.runtime.progress import track_progress

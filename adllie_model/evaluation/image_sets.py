@@ -10,7 +10,7 @@ from torch import Tensor
 
 from adllie_arch.backbone import Backbone
 from adllie_model.data.pairing import PairedImages
-from adllie_model.evaluation.scoring import Scorer
+from adllie_model.evaluation.scoring import Scorer, apply_self_ensemble, convert_to_8bit_range
 from adllie_model.image_io.images import to_tensor
 from adllie_model.inference.batch_runner import RunOptions
 from adllie_model.inference.batching import count_pixels
@@ -21,7 +21,6 @@ from adllie_model.inference.threads import PoolSize, choose_reader_pool, count_c
 from adllie_model.inference.tone import DEFAULT_TONE
 from adllie_model.inference.transfer import Image, upload_tensor
 from adllie_model.metrics.fidelity import PixelwiseMetric
-from adllie_model.metrics.protocol import apply_self_ensemble, convert_to_8bit_range
 from adllie_model.runtime.progress import track_progress
 
 

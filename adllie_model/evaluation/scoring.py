@@ -4,7 +4,7 @@ import math
 import statistics
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,10 +14,35 @@ from torch import Tensor
 
 from adllie_model.image_io.images import to_array, to_tensor
 from adllie_model.inference.noise_estimates import unpack_noise_row
-from adllie_model.metrics import protocol
+from adllie_model.metrics.fidelity import compute_luma
 from adllie_model.metrics.metric import Metric, NotComputableError, SetMetric
 
 WHOLE_SET = "the set"  # replaces the image name in `not_computed`, for a set metric
+
+
+def convert_to_8bit_range(image: Tensor, rounded: bool = True) -> Tensor:
+    """Convert an image from [0, 1] to the 0 to 255 that metrics expect, clipped as in a saved file."""
+    levels = 255 * image.float().clamp(0, 1)
+    return levels.round_().to(torch.uint8) if rounded else levels
+
+
+def match_mean(image: Tensor, reference: Tensor) -> Tensor:
+    """Scale `image` to the mean luma of `reference`, then clip at 255. An all-zero image is unchanged."""
+    image_mean, target_mean = (compute_luma(tensor).mean(dtype=torch.float64) for tensor in (image, reference))
+    scaled = (image.float() * torch.where(image_mean > 0, target_mean / image_mean, 1)).clamp_(0, 255)
+    return scaled if image.is_floating_point() else scaled.round_().to(image.dtype)
+
+
+def apply_self_ensemble(enhance: Callable[[Tensor], Tensor], image: Tensor) -> Tensor:
+    """Return the mean output over the eight flips and 90-degree rotations of a batch."""
+
+    def enhance_view(flip_axes: list[int], rotation_count: int) -> Tensor:
+        return (
+            enhance(image.flip(flip_axes).rot90(rotation_count, (2, 3))).rot90(-rotation_count, (2, 3)).flip(flip_axes)
+        )
+
+    views = (enhance_view(flip_axes, rotation_count) for flip_axes in ([], [3]) for rotation_count in range(4))
+    return sum(views, start=next(views)) / 8
 
 
 @dataclass(frozen=True)
@@ -54,7 +79,7 @@ class Scorer:
         if self.name_counts[name] > 1:  # BasicSR's datasets may repeat a name
             name = f"{name} #{self.name_counts[name]}"
         if self.match_mean and reference is not None:
-            image, self.has_matched_mean = protocol.match_mean(image, reference), True
+            image, self.has_matched_mean = match_mean(image, reference), True
         if noise_row is not None:
             self.noise_rows[name] = noise_row.tolist() if noise_row.is_cpu else noise_row
         row = self.rows[name] = {}

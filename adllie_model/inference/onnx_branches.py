@@ -36,16 +36,18 @@ def _find_user_location() -> str | None:
 class DecisionRecorder(TorchFunctionMode):
     """Under the tracer, where sizes are tensors, records each conversion of a size to a Python value.
 
-    Converting a tensor that depends on the pixels raises UserError.
+    Converting a tensor that depends on the pixels raises UserError. `function_names` has every function called.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.decisions: list[Decision] = []
+        self.function_names: set[str] = set()
         self.pixel_tensors = WeakIdKeyDictionary()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, operands = getattr(function, "__name__", ""), tree_leaves((args, kwargs))
+        self.function_names.add(name)
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
         is_size_query = function in _SIZE_QUERIES or name == "__len__"
         uses_pixels = not is_size_query and any(tensor in self.pixel_tensors for tensor in tensors)

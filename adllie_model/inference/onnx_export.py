@@ -69,16 +69,6 @@ class _OnnxFunctionMode(TorchFunctionMode):
         return self.replacements.get(function, function)(*args, **kwargs or {})
 
 
-class _OperatorRecorder(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.functions: set[Any] = set()
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.functions.add(function)
-        return function(*args, **kwargs or {})
-
-
 def _finish_image(network: Backbone, result: Tensor) -> Tensor:
     return tone_map(result) if network.needs_tone_mapping else result.clamp(0, 1)
 
@@ -118,9 +108,9 @@ class _PaddingWrapper(nn.Module):
 
 def _check_operators(engine: Engine, size: Size | None) -> list[str]:
     """Raise UserError if a forward pass calls an operator that cannot be exported. Return the names of its FFTs."""
-    with _OperatorRecorder() as recorder:
+    with DecisionRecorder() as recorder:
         engine.run_image(torch.full((3, 32, 32), 0.1))
-    names = [getattr(function, "__name__", "") for function in recorder.functions]
+    names = recorder.function_names
     subject = f"{_get_network_name(engine.network)} cannot be exported"
     if any("selective_scan" in name for name in names):
         raise UserError(f"{subject}, as ONNX has no operator for its selective scan: use another network")
@@ -136,20 +126,18 @@ def _get_network_name(network: Backbone) -> str:
 
 def _trace_network(network: Backbone, size: Size | None) -> bytes:
     file, recorder = io.BytesIO(), DecisionRecorder()
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")  # the tracer warns about each use of a size; `recorder` covers those
-        torch.onnx.export(
-            _PaddingWrapper(network, size is not None, recorder).eval(),
-            (torch.rand(1, 3, *size) if size else torch.rand(2, 3, 107, 149),),
-            file,  # type: ignore[arg-type]
-            input_names=["image"],
-            output_names=["enhanced"],
-            dynamic_axes=None if size else {"image": _AXES, "enhanced": _AXES},
-            opset_version=OPSET,
-            dynamo=False,  # symbolic shapes take twenty times as long as tracing
-        )
-        if recorder.decisions and size is None:
-            check_size_branches(network, CHECKED_SHAPES)
+    torch.onnx.export(
+        _PaddingWrapper(network, size is not None, recorder).eval(),
+        (torch.rand(1, 3, *size) if size else torch.rand(2, 3, 107, 149),),
+        file,  # type: ignore[arg-type]
+        input_names=["image"],
+        output_names=["enhanced"],
+        dynamic_axes=None if size else {"image": _AXES, "enhanced": _AXES},
+        opset_version=OPSET,
+        dynamo=False,  # symbolic shapes take twenty times as long as tracing
+    )
+    if recorder.decisions and size is None:
+        check_size_branches(network, CHECKED_SHAPES)
     return file.getvalue()
 
 
@@ -166,16 +154,14 @@ def _clear_annotations(message: Any) -> None:
 def _export_complex_network(network: Backbone, size: Size) -> bytes:
     """The tracer has no complex tensors, so a network that calls `torch.fft` needs the slower exporter."""
     require_extra("onnxscript", "exporting a network that calls torch.fft")
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")
-        program = torch.onnx.export(
-            _ClampingWrapper(network).eval(),
-            (torch.rand(1, 3, *size),),
-            input_names=["image"],
-            output_names=["enhanced"],
-            dynamo=True,
-            verbose=False,
-        )
+    program = torch.onnx.export(
+        _ClampingWrapper(network).eval(),
+        (torch.rand(1, 3, *size),),
+        input_names=["image"],
+        output_names=["enhanced"],
+        dynamo=True,
+        verbose=False,
+    )
     assert program is not None
     _clear_annotations(model := program.model_proto)
     return model.SerializeToString()
@@ -206,8 +192,11 @@ def export_network(network: Backbone, size: Size | None = None) -> tuple[bytes, 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # fatal only: its errors are raised too
     try:
-        calls_torch_fft = any(name.startswith("fft_") for name in fft_names)
-        content = _export_complex_network(network, size) if size and calls_torch_fft else _trace_network(network, size)
+        is_complex = any(name.startswith("fft_") for name in fft_names)
+        # The tracer warns about each use of a size, which `DecisionRecorder` examines instead.
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            content = _export_complex_network(network, size) if size and is_complex else _trace_network(network, size)
         session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         differences = _measure_differences(session, engine, [(1, 3, *size)] if size else CHECKED_SHAPES)
     except UserError:

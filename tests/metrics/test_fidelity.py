@@ -7,10 +7,10 @@ from basicsr.metrics import calculate_metric, calculate_psnr, calculate_ssim
 from hypothesis import given
 from hypothesis import strategies as st
 
+from adllie_model.evaluation.scoring import apply_self_ensemble, match_mean
 from adllie_model.metrics import fidelity
 from adllie_model.metrics.fidelity import PSNR, SSIM, LumaSSIM, compute_luma
 from adllie_model.metrics.metric import NotComputableError
-from adllie_model.metrics.protocol import apply_self_ensemble, match_mean
 from adllie_model.plugin.metrics import to_bgr
 
 

@@ -51,14 +51,18 @@ class _DescribingPickler(pickle.Pickler):
         super().__init__(file)
         self.fast = True  # the memo would make equal values differ by their identity
         self.by_identity = by_identity
-        self.tensor_indices: dict[int, int] = {}  # a graph has one input for a tensor that is passed twice
+        self.indices: dict[int, int] = {}  # a graph has one input for a tensor that is passed twice
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            index = self.tensor_indices.setdefault(id(value), len(self.tensor_indices))
+            index = self.indices.setdefault(id(value), len(self.indices))
             return index, tuple(value.shape), value.stride(), str(value.dtype), str(value.device), value.requires_grad
         if isinstance(value, nn.Module) and self.by_identity:
             return id(value), value.training
+        if isinstance(value, nn.Module):  # it may refer to its parent
+            is_new = id(value) not in self.indices
+            index = self.indices.setdefault(id(value), len(self.indices))
+            return None if is_new else index
         if isinstance(value, type) and issubclass(value, nn.Module):
             return _describe_class(value)
         if isinstance(value, FunctionType):
@@ -91,6 +95,7 @@ class StoredFunction:
 
     def __init__(self, function: Callable[..., Any], directory: Path, **settings: Any) -> None:
         self.function, self.directory, self.settings = function, directory, settings | {"dynamic": False}
+        self.closure = dict(inspect.getclosurevars(function).nonlocals)  # a decorated function cannot be pickled
         self.by_call: dict[str, Callable[..., Any]] = {}
         self.by_structure: dict[str, Callable[..., Any]] = {}  # repeated blocks share an entry
 
@@ -115,7 +120,8 @@ class StoredFunction:
     def _load_variant(self, path: Path) -> Callable[..., Any] | None:
         try:
             with path.open("rb") as file:
-                return torch.compiler.load_compiled_function(file, f_globals=self.function.__globals__)
+                scope = self.function.__globals__
+                return torch.compiler.load_compiled_function(file, f_globals=scope, external_data=self.closure)
         except Exception as error:  # missing or damaged
             _logger.debug(f"{path} is not loaded: {summarize_error(error)}")
             return None
@@ -127,7 +133,7 @@ class StoredFunction:
             variant = compiler.aot_compile((args, kwargs))
         try:
             with open_atomic(path) as file:
-                file.write(variant.serialize(variant).serialized_data)
+                file.write(variant.serialize(variant, self.closure).serialized_data)
         except Exception as error:  # such as a full disk
             _logger.warning(f"{path} is not saved ({summarize_error(error)}).")
         return variant

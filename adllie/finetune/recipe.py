@@ -10,6 +10,7 @@ from adllie_model.losses import NoiseConsistencyLoss, RelativeLoss, SSIMLoss
 from adllie_model.pds import PDS
 from adllie_model.pds.output_stage import OutputStage
 from adllie_model.pds.scene import Scene
+from adllie_model.runtime.acceleration import MIN_COMPILED_STEPS
 from adllie_model.training.builders import ObjectiveConfig, build_objective
 from adllie_model.training.config import OptimizerConfig, TrainingConfig
 from adllie_model.training.objective import LossTerm, Objective
@@ -17,7 +18,6 @@ from adllie_model.training.schedule import CosineSchedule
 
 _SHORT_RUN_STEPS, _SHORT_RUN_RATE = 20, 6e-4
 _MAX_WARM_UP_STEPS, _MAX_EMA_STEPS = 300, 500
-_MIN_COMPILED_STEPS = 5000  # compiling takes minutes
 _MAX_VALIDATION_COUNT, _MIN_VALIDATION_INTERVAL = 10, 50
 _ATTACK_PROBABILITY = 0.25
 _MIN_CROP_SIZE = 16
@@ -71,7 +71,7 @@ def choose_training_config(settings: FinetuneSettings, network: Backbone, has_in
         warmup_iter=min(steps // 10, _MAX_WARM_UP_STEPS),
         ema_decay=1 - 1 / min(max(steps / 10, 2), _MAX_EMA_STEPS),
         grad_clip=1.0,
-        fast="auto" if steps >= _MIN_COMPILED_STEPS else False,
+        fast="auto" if steps >= MIN_COMPILED_STEPS else False,
     )
 
 

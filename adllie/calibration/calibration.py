@@ -1,5 +1,6 @@
 """Builds a camera profile from files. Each is decoded once, and at most three frames are in memory."""
 
+import hashlib
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,7 @@ from adllie_model.runtime.progress import track_progress
 from adllie_model.srgb import SRGB_TO_XYZ
 
 _COMPARED_FRAME_COUNT = 2  # so that one disturbed frame does not separate its neighbours
+_MAX_CLIPPED_FRACTION = 0.2
 _GAIN_PERCENTILES = (5, 95)
 _SUFFICIENT_READ_ERROR = 0.04
 
@@ -49,8 +51,7 @@ class NoiseMeasurement:
     def __init__(self, settings: CalibrationSettings, notify: NoticeCallback) -> None:
         self.settings, self.notify = settings, notify
         self.evidence: dict[int, dict[NoiseSource, Evidence]] = defaultdict(lambda: defaultdict(Evidence))
-        self.white_balances: list[np.ndarray] = []
-        self.color_matrices: list[np.ndarray] = []  # from white-balanced sensor values to linear sRGB
+        self.colors: list[tuple[np.ndarray | None, np.ndarray | None]] = []  # white balance, and camera to linear sRGB
         self._paths_by_content: dict[tuple[object, ...], Path] = {}
         self._pending: deque[_PendingFrame] = deque()
 
@@ -59,11 +60,11 @@ class NoiseMeasurement:
             self.finish()
         if (frame := self._read_frame(file)) is None:
             return
-        key = file.iso, file.tagged_noise, frame.compute_digest()
+        key = file.iso, file.tagged_noise, hashlib.sha256(frame.blocks.data).digest()
         if (original := self._paths_by_content.setdefault(key, file.path)) != file.path:
             self.notify(f"left out: {file.path} has the same pixels as {original}")
-        elif cause := frame.describe_clipping():
-            self._reject_pixels(file, cause)
+        elif frame.clipped_fraction > _MAX_CLIPPED_FRACTION:
+            self._reject_pixels(file, f"is clipped in {frame.clipped_fraction:.0%} of its area: change the exposure")
         else:
             self._pair_frame(_PendingFrame(file, frame))
 
@@ -81,7 +82,7 @@ class NoiseMeasurement:
             return None
         try:
             if isinstance(image, SensorImage):
-                self._record_colors(image)
+                self.colors.append((image.white_balance, image.camera_to_srgb))
                 if self.settings.source == "tag" and not file.tagged_noise:
                     raise UserError("has no NoiseProfile tag: omit --source")
                 return build_raw_frame(image)
@@ -91,12 +92,6 @@ class NoiseMeasurement:
         except UserError as error:
             self._reject_pixels(file, str(error))
             return None
-
-    def _record_colors(self, sensor: SensorImage) -> None:
-        if sensor.white_balance is not None:
-            self.white_balances.append(sensor.white_balance)
-        if sensor.camera_to_srgb is not None:
-            self.color_matrices.append(sensor.camera_to_srgb)
 
     def _record_tag(self, file: InputFile) -> bool:
         """Return False if `file` has no tag that may be used."""
@@ -243,11 +238,12 @@ def calibrate_camera(files: list[InputFile], settings: CalibrationSettings, noti
     fits = (_fit_iso(iso, evidence, settings.source, notify) for iso, evidence in sorted(measurement.evidence.items()))
     if not (results := [result for result in fits if result]):
         raise UserError("no noise could be measured, so nothing was written: see the causes above")
+    white_balances = [gains for gains, _ in measurement.colors if gains is not None]
     profile = CameraProfile(
         tuple(map(_build_entry, results)),
         files[0].camera_name,
-        _compute_xyz_to_camera(measurement.color_matrices, notify),
-        _compute_gain_range([red for red, _, _ in measurement.white_balances]),
-        _compute_gain_range([blue for _, _, blue in measurement.white_balances]),
+        _compute_xyz_to_camera([matrix for _, matrix in measurement.colors if matrix is not None], notify),
+        _compute_gain_range([red for red, _, _ in white_balances]),
+        _compute_gain_range([blue for _, _, blue in white_balances]),
     )
     return Calibration(profile, results)

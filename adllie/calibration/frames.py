@@ -1,7 +1,6 @@
 """Decodes a file to blocks of one colour each, in which the noise is white and has the variance of Eq. 2."""
 
 import functools
-import hashlib
 import math
 from dataclasses import dataclass
 
@@ -21,7 +20,6 @@ _MAX_BLOCK_COUNT = 2**17  # of a frame: 8 megapixels, which is ample, and bounds
 _MIN_BLOCK_COUNT = 64
 _CROP_SIZE = 512
 _SATURATION_LEVEL = 0.92  # many sensors saturate below their nominal white level
-_MAX_CLIPPED_FRACTION = 0.2
 # A developed image's noise is correlated between neighbours. An odd spacing also visits every Bayer position.
 _DEVELOPED_SPACING = 3
 _DEMOSAIC_VARIANCES = np.array([9, 10, 9]) / 16  # the mean variance of bilinearly interpolated unit noise, by colour
@@ -40,16 +38,6 @@ class Frame:
     crop: np.ndarray  # the centre, in which a shift is measured; a single colour plane would miss odd shifts
     size: tuple[int, ...]
     is_developed: bool = False
-
-    def compute_digest(self) -> bytes:
-        """Copies of one exposure have the same digest, whatever their metadata."""
-        return hashlib.sha256(self.blocks.data).digest()
-
-    def describe_clipping(self) -> str | None:
-        """Return None unless so much is clipped that the frame must be left out."""
-        if self.clipped_fraction > _MAX_CLIPPED_FRACTION:
-            return f"is clipped in {self.clipped_fraction:.0%} of its area: change the exposure"
-        return None
 
 
 def _split_blocks(values: np.ndarray, spacing: int) -> np.ndarray:

@@ -99,7 +99,7 @@ def _get_camera_name(tags: RawTags) -> str | None:
 
 def _describe_sensor(tags: RawTags, path: Path) -> str:
     """Return a DNG's size, and a short focal length. A camera with its own raw format has one sensor."""
-    is_dng, parts = _Tag.DNGVersion in tags.main, []
+    is_dng, parts = tags.is_dng, []
     if is_dng:
         parts.append(f"{tags.main.get(_Tag.ImageWidth)} x {tags.main.get(_Tag.ImageLength)}")
     if is_dng or not is_raw_path(path):

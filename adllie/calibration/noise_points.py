@@ -50,15 +50,6 @@ class NoisePoints(NamedTuple):
     degrees_of_freedom: np.ndarray
 
 
-class BinStatistics(NamedTuple):
-    """Means over the selected blocks of one bin."""
-
-    level: float
-    variance: float
-    floor_fraction: float
-    degrees_of_freedom: int
-
-
 def concatenate_points(parts: Sequence[NoisePoints]) -> NoisePoints:
     return NoisePoints(*np.concatenate([np.empty((len(NoisePoints._fields), 0)), *parts], 1))
 
@@ -81,15 +72,15 @@ def select_inliers(indices: np.ndarray, variances: np.ndarray) -> np.ndarray:
     return indices[variances[indices] <= OUTLIER_RATIO * np.median(variances[indices])]
 
 
-def correct_clipping(bins: Sequence[BinStatistics], level_range: tuple[float, float]) -> NoisePoints:
-    """Return the points that `bins` would give without clipping, where that is known.
+def correct_clipping(bins: Sequence[Sequence[float]], level_range: tuple[float, float]) -> NoisePoints:
+    """Return the points that `bins`, one row of `NoisePoints` each, would give without clipping, where that is known.
 
     Many cameras clip the noise at black. A normal variable's distance from that floor determines the error of its mean
     and its variance, and follows from their ratio (Foi et al., 2008) or from the fraction that is clipped. Skewed shot
     noise lowers the first estimate, and coarse quantization the second, so the larger is used.
     """
-    rows = [row for row in bins if row.variance > 0]
-    levels, variances, floor_fractions, degrees_of_freedom = np.reshape(rows, (-1, len(BinStatistics._fields))).T
+    rows = [row for row in bins if row[1] > 0]
+    levels, variances, floor_fractions, degrees_of_freedom = np.reshape(rows, (-1, len(NoisePoints._fields))).T
     grid = np.linspace(0, 6, 200)  # distances, in standard deviations
     density, probability = np.exp(-(grid**2) / 2) / np.sqrt(2 * np.pi), ndtr(grid)
     clipped_means = grid * probability + density
@@ -121,7 +112,7 @@ def measure_single_frame(frame: Frame) -> NoisePoints:
             tolerance = 3 / degrees_of_freedom**0.5  # 1.4 standard errors of the ratio
             if middle[flat].mean() <= (_MAX_TEXTURE_RATIO + tolerance) * high[flat].mean():
                 level, variance, floor_fraction = (x[flat].mean() for x in (frame.levels, high, frame.floor_fractions))
-                bins.append(BinStatistics(level, variance, floor_fraction, degrees_of_freedom))
+                bins.append((level, variance, floor_fraction, degrees_of_freedom))
                 break
     return correct_clipping(bins, frame.level_range)
 
@@ -150,7 +141,7 @@ def _measure_pixel_pairs(
         is_inlier = squares <= _MAX_SQUARED_DEVIATION * np.percentile(squares, 90)
         if (pixel_count := int(is_inlier.sum())) >= _MIN_PIXEL_COUNT:
             level, floor_fraction = levels[indices].mean(), floor_fractions[indices].mean()
-            bins.append(BinStatistics(level, squares[is_inlier].mean(), floor_fraction, pixel_count))
+            bins.append((level, squares[is_inlier].mean(), floor_fraction, pixel_count))
     return correct_clipping(bins, level_range)
 
 
@@ -242,7 +233,7 @@ def measure_frame_pair(first: Frame, second: Frame) -> PairResult:
     for indices in iterate_bins(levels, scene_powers, is_valid & ~is_changed):
         flat = select_inliers(indices[: max(len(indices) // 2, MIN_BLOCK_COUNT)], variances)
         level, variance, floor_fraction = (values[flat].mean() for values in (levels, variances, floor_fractions))
-        bins.append(BinStatistics(level, variance, floor_fraction, len(flat) * _DEGREES_OF_FREEDOM))
+        bins.append((level, variance, floor_fraction, len(flat) * _DEGREES_OF_FREEDOM))
         texture_ratios.append(textures[flat].mean(0) / (variance + _EPSILON) - 1)
         is_changed[indices] = variances[indices] > outlier_ratio * variance
 

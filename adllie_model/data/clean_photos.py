@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from adllie_model.data.pairing import ArrayOrTiledImage, PairedImages
-from adllie_model.pds.rows import sample_log_uniform
+from adllie_model.pds.random import sample_log_uniform
 
 _SCALE_RANGE = (0.5, 1.5)  # further upscaling would make grain resemble correlated noise
 _RESCALE_PROBABILITY = 0.7

@@ -12,7 +12,6 @@ from adllie_model.image_io.pixels import (
     ColorMode,
     DecodedImage,
     ImageT,
-    cmyk_to_rgb,
     from_unit_range,
     iterate_row_slices,
     to_unit_range,
@@ -56,7 +55,7 @@ def _convert_to_srgb(values: np.ndarray, color_mode: ColorMode, profile: bytes |
     if profile:
         return _transform_colors(values, (color_mode, profile), ("RGB", imagecodecs.cms_profile("srgb")))
     if color_mode == "CMYK":
-        return cmyk_to_rgb(values)
+        return (1 - values[..., :3]) * (1 - values[..., 3:])
     return np.broadcast_to(values, (*values.shape[:2], 3))
 
 
@@ -112,10 +111,8 @@ def to_srgb(image: DecodedImage) -> np.ndarray:
 
 def apply_srgb_edit(image: ImageT, before: np.ndarray, after: np.ndarray, strength: float = 1) -> ImageT:
     """Apply the sRGB edit from `before` to `after`, keeping the color space, dtype, alpha and metadata of `image`."""
-    pixels, profile = (
-        np.empty(image.pixels.shape, image.pixels.dtype),
-        get_effective_profile(image.color_mode, image.profile),
-    )
+    pixels = np.empty(image.pixels.shape, image.pixels.dtype)
+    profile = get_effective_profile(image.color_mode, image.profile)
     pixels[..., len(image.color_mode) :] = image.alpha
     for rows in iterate_row_slices(pixels):
         values = _convert_from_srgb(to_unit_range(after[rows]), image.color_mode, profile)

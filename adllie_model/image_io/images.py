@@ -23,10 +23,10 @@ from adllie_model.image_io.opencv import decode_rgb, encode_rgb, swap_red_and_bl
 from adllie_model.image_io.photo import decode_file, detect_format
 from adllie_model.image_io.pixels import (
     MAX_UNIT_VALUE,
+    ORIENTATION_TRANSFORMS,
     ColorMode,
     InvalidImageError,
     from_unit_range,
-    get_orientation_transform,
     to_unit_range,
 )
 
@@ -34,7 +34,6 @@ _HEADER_READERS = {b"IEND\xaeB`\x82": PngImagePlugin.PngImageFile, b"\xff\xd9": 
 _HEADER_ERRORS = (OSError, SyntaxError, ValueError, EOFError, zlib.error)
 _PNG_FULL_DECODER_CHUNKS = (b"acTL", b"cICP")  # an animation, and a transfer function that may be HDR
 _PNG_EXIF_KEYWORDS = (b"exif\0", b"Raw profile type exif\0")  # ImageMagick stores EXIF in a text chunk
-_JPEG_FRAME_MARKERS, _JPEG_METADATA_MARKERS, _JPEG_SCAN_MARKER = b"\xc0\xc1\xc2", b"\xe1\xe2", 0xDA
 # A simple WebP file, or an extended one whose flags are at most alpha (0x10) and XMP (0x04).
 _WEBP_WITHOUT_METADATA = re.compile(rb"RIFF....WEBPVP8(?:[ L]|X....[\x00\x04\x10\x14])", re.DOTALL)
 ARRAY_SUFFIX = ".npy"
@@ -64,16 +63,6 @@ def _parse_png_header(content: bytes) -> _Header | None:
 
 
 def _parse_jpeg_header(content: bytes) -> _Header:
-    """Scan the markers first: for a small file without metadata, Pillow's parser would slow the data loader down."""
-    offset = 2
-    while offset + 10 <= len(content) and content[offset] == 0xFF:
-        marker = content[offset + 1]
-        if marker == _JPEG_SCAN_MARKER:
-            return _Header()
-        is_cmyk_frame = marker in _JPEG_FRAME_MARKERS and content[offset + 9] == 4
-        if is_cmyk_frame or marker in _JPEG_METADATA_MARKERS or marker == 0xFF:  # 0xFF is a fill byte
-            break
-        offset += 2 + int.from_bytes(content[offset + 2 : offset + 4], "big")
     with override_pillow_limits():
         image = JpegImagePlugin.JpegImageFile(io.BytesIO(content))
     color_mode: ColorMode = "L" if image.mode == "L" else "CMYK" if image.mode == "CMYK" else "RGB"
@@ -91,7 +80,7 @@ def _parse_header(content: bytes) -> _Header | None:
     return _Header() if is_simple_bmp or format_name == "netpbm" or _WEBP_WITHOUT_METADATA.match(content) else None
 
 
-def read_srgb_orientation(content: bytes) -> int | None:
+def _read_srgb_orientation(content: bytes) -> int | None:
     """Return the EXIF orientation if the header shows that the stored pixels are sRGB, and None otherwise."""
     header = _parse_header(content)
     if header is None or header.color_mode == "CMYK" or get_effective_profile(header.color_mode, header.profile):
@@ -101,19 +90,7 @@ def read_srgb_orientation(content: bytes) -> int | None:
 
 def is_plain_png(content: bytes) -> bool:
     """Return True for a PNG whose stored pixels are upright sRGB, so that a decoder may ignore its metadata."""
-    return detect_format(content) == "png" and read_srgb_orientation(content) == 1
-
-
-def read_size_if_complete(path: Path) -> tuple[int, int] | None:
-    """Return the upright (height, width) of a PNG or JPEG that has its end marker, and None for any other file."""
-    with contextlib.suppress(*_HEADER_ERRORS), override_pillow_limits(), path.open("rb") as file:
-        file.seek(-8, io.SEEK_END)
-        trailer = file.read()
-        file.seek(0)
-        for image in (reader(file) for end_marker, reader in _HEADER_READERS.items() if trailer.endswith(end_marker)):
-            is_transposed = get_orientation_transform(get_orientation(image.info.get("exif")))[0]
-            return image.size if is_transposed else (image.height, image.width)
-    return None
+    return detect_format(content) == "png" and _read_srgb_orientation(content) == 1
 
 
 def decode_image(content: bytes, source: object) -> np.ndarray:
@@ -122,22 +99,16 @@ def decode_image(content: bytes, source: object) -> np.ndarray:
     The result has the file's bit depth, or 16 bits if the file is float or needs a color conversion.
     """
     try:
-        if orientation := read_srgb_orientation(content):
+        if orientation := _read_srgb_orientation(content):
             return decode_rgb(content, orientation)  # the same pixels, from the decoder that BasicSR trains with
         srgb = to_srgb(decode_file(io.BytesIO(content), Path(str(source)).suffix))
     except InvalidImageError:
         raise UserError(f"{source} is damaged, or not an image of 8 or 16 bits: replace or remove it") from None
     except UserError as error:
         raise UserError(f"cannot read {source}: {error}") from None
-    return (
-        from_unit_range(to_unit_range(srgb), np.dtype(np.uint16))
-        if srgb.dtype.kind == "f"
-        else np.array(srgb, order="C")
-    )
-
-
-def _fits_unit_range(array: np.ndarray) -> bool:
-    return bool(array.max() < _MAX_UNIT_OUTLIER and np.mean(array > MAX_UNIT_VALUE) < 0.01)
+    if srgb.dtype.kind == "f":
+        return from_unit_range(to_unit_range(srgb), np.dtype(np.uint16))
+    return np.array(srgb, order="C")
 
 
 def exceeds_unit_range(path: Path) -> bool:
@@ -161,7 +132,8 @@ def decode_array(content: bytes, source: object, is_8bit_range: Callable[[], boo
         raise UserError(f"{source} is damaged, or not an H x W x 3 array in [0, 255]: replace or remove it")
     image = array.astype(np.uint8, order="C")
     if not np.array_equal(image, array):
-        if _fits_unit_range(array) and not is_8bit_range():
+        fits_unit_range = array.max() < _MAX_UNIT_OUTLIER and np.mean(array > MAX_UNIT_VALUE) < 0.01
+        if fits_unit_range and not is_8bit_range():
             raise UserError(
                 f"{source} has float values from {array.min():.3g} to {array.max():.3g}, so its range may be [0, 1] "
                 "or [0, 255]: save it as uint8 BGR in [0, 255], or as a PNG or a float TIFF in [0, 1]"
@@ -171,12 +143,17 @@ def decode_array(content: bytes, source: object, is_8bit_range: Callable[[], boo
 
 
 def read_size(path: Path) -> tuple[int, ...] | None:
-    """Return (height, width) without decoding, or None if only decoding can show that the file is complete."""
-    if path.suffix.lower() != ARRAY_SUFFIX:
-        return read_size_if_complete(path)
-    with contextlib.suppress(OSError, SyntaxError, ValueError, EOFError):
-        shape = np.load(path, mmap_mode="r").shape  # mapping checks the file's length
-        return shape[:2] if shape[2:] == (3,) else None
+    """Return the upright (height, width), or None if only decoding can show that the file is complete."""
+    with contextlib.suppress(*_HEADER_ERRORS), override_pillow_limits(), path.open("rb") as file:
+        if path.suffix.lower() == ARRAY_SUFFIX:
+            shape = np.load(path, mmap_mode="r").shape  # mapping checks the file's length
+            return shape[:2] if shape[2:] == (3,) else None
+        file.seek(-8, io.SEEK_END)
+        trailer = file.read()
+        file.seek(0)
+        for image in (reader(file) for end_marker, reader in _HEADER_READERS.items() if trailer.endswith(end_marker)):
+            is_transposed = ORIENTATION_TRANSFORMS[get_orientation(image.info.get("exif"))][0]
+            return image.size if is_transposed else (image.height, image.width)
     return None
 
 

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from adllie_arch.errors import UserError
-from adllie_model.image_io.pixels import InvalidImageError, from_unit_range, get_orientation_transform
+from adllie_model.image_io.pixels import ORIENTATION_TRANSFORMS, InvalidImageError, from_unit_range
 
 _WRITABLE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm"})
 _16BIT_SUFFIXES = frozenset({".png", ".tif", ".tiff", ".ppm"})
@@ -31,7 +31,7 @@ def decode_rgb(content: bytes, orientation: int = 1) -> np.ndarray:
     if header and (header[1] in b"56" or image.dtype == np.uint16):  # OpenCV applies maxval only to 8-bit ASCII files
         image = from_unit_range(image / np.float32(int(header[2])), image.dtype)
     # NumPy is much slower at copying a transposed or flipped view of 3-channel pixels.
-    transpose, row_step, column_step = get_orientation_transform(orientation)
+    transpose, row_step, column_step = ORIENTATION_TRANSFORMS[orientation]
     if transpose:
         image = cv2.transpose(image)
     if (row_step, column_step) in _FLIP_CODES:

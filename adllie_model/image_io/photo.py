@@ -68,9 +68,8 @@ def is_raw_path(path: Path) -> bool:
 
 def _load_codec(operation: str, format_name: str) -> Any:
     """Import on first use: HEIC is an optional dependency, and the TIFF library is slow to import."""
-    return getattr(
-        importlib.import_module(f"{__package__}.formats.{FORMATS[format_name].module}"), f"{operation}_{format_name}"
-    )
+    module = importlib.import_module(f"{__package__}.formats.{FORMATS[format_name].module}")
+    return getattr(module, f"{operation}_{format_name}")
 
 
 def detect_format(content: bytes) -> str | None:
@@ -110,14 +109,6 @@ def decode_file(file: BinaryIO, suffix: str = "") -> DecodedImage:
     return image.replace_fields(pixels=pixels, format=image.format or format_name)
 
 
-def _select_output_format(path: Path, image: DecodedImage) -> str:
-    suffix = path.suffix.lower()
-    format_name = image.format if suffix == image.suffix and image.format in FORMATS else SUFFIXES.get(suffix)
-    if format_name is None:
-        raise UserError(f"cannot write an image as '{path.suffix}': end the name in .png, .tif or .jpg")
-    return format_name
-
-
 def _convert_for_format(image: DecodedImage, format_name: str) -> DecodedImage:
     """Convert or remove the color mode, channels, bit depth and metadata that the format does not support."""
     features = FORMATS[format_name].features.split()
@@ -140,7 +131,10 @@ def _convert_for_format(image: DecodedImage, format_name: str) -> DecodedImage:
 
 def encode_photo(path: Path, image: DecodedImage) -> bytes:
     """Return the content of `path` for an upright image, with pixels in the order of its EXIF orientation."""
-    format_name = _select_output_format(path, image)
+    suffix = path.suffix.lower()
+    format_name = image.format if suffix == image.suffix and image.format in FORMATS else SUFFIXES.get(suffix)
+    if format_name is None:
+        raise UserError(f"cannot write an image as '{path.suffix}': end the name in .png, .tif or .jpg")
     image = _convert_for_format(image, format_name)
     pixels = np.ascontiguousarray(undo_orientation(image.pixels, get_orientation(image.exif)))
     image = remove_stale_metadata(image.replace_fields(pixels=pixels))
@@ -150,22 +144,18 @@ def encode_photo(path: Path, image: DecodedImage) -> bytes:
         raise UserError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def write_photo(path: Path, image: DecodedImage) -> None:
-    """Write an upright image atomically."""
-    content = encode_photo(path, image)
-    try:
-        with open_atomic(path) as file:
-            file.write(content)
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
-
-
 class Photo(DecodedImage):
     """An upright image with the metadata of its file. `np.asarray(photo)` returns the pixels."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write atomically in the format that the suffix selects, with all metadata that the format supports."""
-        write_photo(Path(path).expanduser(), self)
+        path = Path(path).expanduser()
+        content = encode_photo(path, self)
+        try:
+            with open_atomic(path) as file:
+                file.write(content)
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def read_photo(path: Path) -> Photo:

@@ -15,7 +15,7 @@ MAX_PIXELS = 250_000_000  # the largest phone sensors have 200 million
 MAX_UNIT_VALUE = 1.25  # resampling overshoots 1
 _PIXELS_PER_SLICE = 1 << 19
 # EXIF orientation: (transpose, row step, column step), from the stored pixels to the upright ones.
-_ORIENTATION_TRANSFORMS = {
+ORIENTATION_TRANSFORMS = {
     1: (False, 1, 1),
     2: (False, 1, -1),
     3: (False, -1, -1),
@@ -66,26 +66,16 @@ def from_unit_range(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return values.astype(dtype, copy=False)
 
 
-def get_orientation_transform(orientation: Any) -> tuple[bool, int, int]:
-    """Return (transpose, row step, column step). An invalid `orientation` gives the identity."""
-    return _ORIENTATION_TRANSFORMS.get(orientation, _ORIENTATION_TRANSFORMS[1])
-
-
-def apply_orientation(pixels: np.ndarray, orientation: Any) -> np.ndarray:
+def apply_orientation(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """Return a view of stored pixels with the EXIF `orientation` applied."""
-    transpose, row_step, column_step = get_orientation_transform(orientation)
+    transpose, row_step, column_step = ORIENTATION_TRANSFORMS[orientation]
     return (pixels.swapaxes(0, 1) if transpose else pixels)[::row_step, ::column_step]
 
 
-def undo_orientation(pixels: np.ndarray, orientation: Any) -> np.ndarray:
+def undo_orientation(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """Return a view of upright pixels in the order that a file with this EXIF `orientation` stores them."""
-    transpose, row_step, column_step = get_orientation_transform(orientation)
+    transpose, row_step, column_step = ORIENTATION_TRANSFORMS[orientation]
     return pixels[::row_step, ::column_step].swapaxes(0, 1) if transpose else pixels[::row_step, ::column_step]
-
-
-def cmyk_to_rgb(cmyk: np.ndarray) -> np.ndarray:
-    """Convert CMYK without an ICC profile to RGB. Both are in [0, 1]."""
-    return (1 - cmyk[..., :3]) * (1 - cmyk[..., 3:])
 
 
 class InvalidImageError(UserError):

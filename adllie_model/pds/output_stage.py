@@ -17,7 +17,7 @@ from adllie_model.pds.jpeg import (
     split_luma_chroma,
 )
 from adllie_model.pds.pipeline import quantize
-from adllie_model.pds.rows import pack_row, sample_log_uniform, unpack_rows
+from adllie_model.pds.random import pack_row, sample_log_uniform, unpack_rows
 
 _FIELD_WIDTHS = {
     **dict.fromkeys(("luma_std", "chroma_std", "chroma_gain", "edge_gain", "exponent", "is_quantized"), 1),

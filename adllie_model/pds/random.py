@@ -1,11 +1,14 @@
-"""Random fields as a pure function of a seed for each sample.
+"""A sample's random values: parameters, which travel in one row, and fields, which are a pure function of a seed.
 
 Hashing the element index replaces a generator, so a sample's noise is the same on any device, in any batch, and inside
 a compiled step or a CUDA graph.
 """
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,3 +32,17 @@ def sample_uniform(seed: Tensor, *shape: int) -> Tensor:
 
 def sample_normal(seed: Tensor, *shape: int) -> Tensor:
     return math.sqrt(2) * torch.erfinv(2 * sample_uniform(seed, *shape) - 1)
+
+
+def sample_log_uniform(rng: np.random.Generator, bounds: tuple[float, float]) -> float:
+    return math.exp(rng.uniform(math.log(bounds[0]), math.log(bounds[1])))
+
+
+def pack_row(widths: Mapping[str, int], **values: Any) -> Tensor:
+    """Concatenate values in the order of `widths`, as each tensor costs the loader a shared-memory transfer."""
+    return torch.from_numpy(np.concatenate([np.ravel(values[name]) for name in widths], dtype=np.float32))
+
+
+def unpack_rows(widths: Mapping[str, int], rows: Tensor) -> dict[str, Tensor]:
+    """Split a batch of rows into (B, width, 1, 1) fields, which broadcast over images."""
+    return dict(zip(widths, rows[:, :, None, None].split(list(widths.values()), 1), strict=True))

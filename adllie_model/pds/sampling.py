@@ -16,8 +16,7 @@ from adllie_model.options import Range, validate_value
 from adllie_model.pds.cameras import CAMERAS, Camera, CameraProfile, Iso, load_camera_profile, srgb_to_camera
 from adllie_model.pds.output_stage import OutputParameters, OutputStage
 from adllie_model.pds.pipeline import Attack, apply_sensor_noise, apply_srgb_noise
-from adllie_model.pds.random import SEED_COUNT
-from adllie_model.pds.rows import sample_log_uniform
+from adllie_model.pds.random import SEED_COUNT, sample_log_uniform
 from adllie_model.pds.scene import Scene, SceneParameters
 from adllie_model.pds.validation import check_image_range, check_noise, check_tensor
 

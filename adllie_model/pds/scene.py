@@ -11,8 +11,7 @@ from adllie_arch.precision import float32
 from adllie_model.options import Fraction, Range
 from adllie_model.pds.output_stage import OutputParameters, apply_gaussian_blur
 from adllie_model.pds.pipeline import Attack, apply_color_matrix, from_raw, to_raw
-from adllie_model.pds.random import SEED_COUNT, sample_normal, sample_uniform
-from adllie_model.pds.rows import pack_row, sample_log_uniform, unpack_rows
+from adllie_model.pds.random import SEED_COUNT, pack_row, sample_log_uniform, sample_normal, sample_uniform, unpack_rows
 from adllie_model.srgb import decode_srgb, encode_srgb
 
 _FIELD_WIDTHS = {

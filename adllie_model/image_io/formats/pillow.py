@@ -43,9 +43,7 @@ def from_pillow(image: Image.Image) -> DecodedImage:
     """Convert a palette to RGB, as an edit adds colors, and a transparent color to an alpha channel."""
     check_size(*image.size)
     image.load()  # a PNG's metadata may follow its pixels
-    color_mode: ColorMode = "CMYK" if image.mode == "CMYK" else "L" if image.mode[0] in "1IF" else "RGB"
-    if image.mode in ("L", "LA", "La"):
-        color_mode = "L"
+    color_mode: ColorMode = "CMYK" if image.mode == "CMYK" else "L" if Image.getmodebase(image.mode) == "L" else "RGB"
     if image.mode[0] in "IF":  # Pillow loads some 16-bit files as 32-bit integers
         pixels = np.asarray(image) if image.mode == "F" else np.asarray(image).clip(0, 65535).astype(np.uint16)
     else:

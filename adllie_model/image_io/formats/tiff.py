@@ -56,10 +56,6 @@ def _get_color_mode(page: Any) -> ColorMode | None:
     return "RGB" if is_jpeg else _COLOR_MODES.get(page.photometric)
 
 
-def _is_premultiplied(page: Any) -> bool:
-    return page.extrasamples[:1] == (EXTRASAMPLE.ASSOCALPHA,)
-
-
 def _read_pixels(page: Any) -> np.ndarray:
     """Return (H, W, C) in stored order: the color channels, then any alpha."""
     pixels = np.atleast_3d(np.moveaxis(page.asarray(), 0, -1) if page.axes[0] == "S" else page.asarray())
@@ -106,22 +102,17 @@ def read_tiff(file: BinaryIO) -> DecodedImage:
             raise UserError("it is not grayscale, RGB or CMYK with float samples or at most 16 bits; convert it")
         blocks = {tag.code: _read_tag_bytes(file, tag) for tag in page.tags if tag.code in _BINARY_TAGS}
         xmp = blocks.pop(_Tag.XMLPacket, None)
-        options = {
-            "compression": page.compression
-            if page.compression in _PRESERVED_COMPRESSIONS
-            else COMPRESSION.ADOBE_DEFLATE,
-            "extrasamples": page.extrasamples or None,
-        }
+        compression = page.compression if page.compression in _PRESERVED_COMPRESSIONS else COMPRESSION.ADOBE_DEFLATE
         has_dpi = page.resolutionunit != tifffile.RESUNIT.NONE and _Tag.XResolution in page.tags
         return DecodedImage(
             _read_pixels(page),
             color_mode,
-            premultiplied=_is_premultiplied(page),
+            premultiplied=page.extrasamples[:1] == (EXTRASAMPLE.ASSOCALPHA,),
             profile=page.iccprofile,
             exif=_read_exif(file, tiff, page),
             xmp=xmp,
             dpi=page.get_resolution(tifffile.RESUNIT.INCH) if has_dpi else None,
-            encoder_options=options,
+            encoder_options={"compression": compression, "extrasamples": page.extrasamples or None},
             stored_max_value=2**page.bitspersample - 1 if 8 < page.bitspersample < 16 else None,
             format_metadata={"blocks": {tag: remove_photoshop_previews(block) for tag, block in blocks.items()}},
         )

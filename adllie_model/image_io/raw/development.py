@@ -4,7 +4,6 @@ LibRaw clips noise at the black level before it applies the white balance, which
 demosaics here, on values that are raised by a pedestal, and the other steps are done in float.
 """
 
-import dataclasses
 import math
 from typing import Any, BinaryIO
 
@@ -97,12 +96,7 @@ def restore_clipped_noise(sensor: SensorImage) -> SensorImage:
         plane[:] = (plane + pedestal) * scale
         if std:
             plane[is_zero] = np.rint((_THRESHOLD + std * (quantile - density / zero_fraction) + pedestal) * scale)
-    return dataclasses.replace(
-        sensor,
-        black_levels=np.full(4, float(pedestal * scale)),
-        white_level=(sensor.white_level + pedestal) * scale,
-        black_terms=None,
-    )
+    return sensor.replace_levels(pedestal * scale, (sensor.white_level + pedestal) * scale)
 
 
 def _has_plain_layout(raw: Any, sensor: SensorImage) -> bool:
@@ -113,7 +107,7 @@ def _has_plain_layout(raw: Any, sensor: SensorImage) -> bool:
     is_rotated = sensor.values.shape[:2] != (raw.sizes.height, raw.sizes.width)  # Super CCD
     # Foveon and small raw files, which may be white-balanced already, and Phase One's per-row black levels.
     is_proprietary = sensor.values.ndim == 3 or (sensor.tags.make or "").startswith(("Phase One", "Leaf", "Mamiya"))
-    return has_known_color and not is_rotated and (_Tag.DNGVersion in sensor.tags.main or not is_proprietary)
+    return has_known_color and not is_rotated and (sensor.tags.is_dng or not is_proprietary)
 
 
 def _balance_values(raw: Any, sensor: SensorImage, gain_maps: list[GainMap]) -> tuple[int, int]:
@@ -158,7 +152,7 @@ def _get_crop(sensor: SensorImage, sizes: Any, shape: tuple[int, ...]) -> tuple[
     """Return the area of the camera's JPEG in demosaiced pixels of `shape`, or everything if the file gives none."""
     origin, size = (sensor.tags.get_numbers(tag)[::-1] for tag in (_Tag.DefaultCropOrigin, _Tag.DefaultCropSize))
     stored_shape = np.array([sizes.height, sizes.width])
-    if _Tag.DNGVersion in sensor.tags.main and size.size == 2:  # LibRaw ignores a crop that reaches an edge
+    if sensor.tags.is_dng and size.size == 2:  # LibRaw ignores a crop that reaches an edge
         start = (origin if origin.size == 2 else np.zeros(2)) - sensor.origin
         bounds = np.array([start, start + size]).clip(0, stored_shape) * shape[:2] / stored_shape  # DefaultScale
     else:
@@ -170,8 +164,8 @@ def _get_crop(sensor: SensorImage, sizes: Any, shape: tuple[int, ...]) -> tuple[
     return (slice(top, bottom), slice(left, right)) if is_valid else (slice(0, None), slice(0, None))
 
 
-def develop_raw(raw: Any, tags: RawTags) -> tuple[np.ndarray, list[str]]:
-    """Return upright uint16 sRGB, (H, W, 3) or (H, W, 1), and the names of ignored tags. It overwrites `raw`."""
+def _develop_raw(raw: Any, tags: RawTags) -> tuple[np.ndarray, list[str]]:
+    """Return uint16 sRGB, (H, W, 3) or (H, W, 1), and the names of ignored tags. It overwrites `raw`."""
     sensor, sizes = describe_sensor(raw, tags), raw.sizes
     is_plain, size = _has_plain_layout(raw, sensor), sensor.values.shape[:2]
     ignored = list_rendering_tags(tags) + parse_opcodes(tags, 1, None)[1]
@@ -196,9 +190,7 @@ def develop_raw(raw: Any, tags: RawTags) -> tuple[np.ndarray, list[str]]:
         linear = np.minimum(linear, 1)  # unequal gains would tint saturated highlights
         linear = linear if matrix is None else linear @ matrix.T.astype(np.float32)
         srgb[rows] = from_unit_range(encode_srgb(apply_soft_gain(linear.clip(0, 1), gain)), srgb.dtype)
-    return apply_orientation(
-        srgb, _ORIENTATIONS[sizes.flip % len(_ORIENTATIONS)]
-    ), ignored + ignored_opcodes + later_opcodes
+    return srgb, ignored + ignored_opcodes + later_opcodes
 
 
 def _build_srgb_profile() -> bytes:
@@ -209,11 +201,13 @@ def _build_srgb_profile() -> bytes:
 
 
 def read_raw(file: BinaryIO) -> DecodedImage:
+    """Return the upright developed image, with the metadata of the shot."""
     with open_raw(file) as (raw, tags):
-        pixels, ignored = develop_raw(raw, tags)
+        flip = raw.sizes.flip  # development resets it
+        pixels, ignored = _develop_raw(raw, tags)
         is_color = pixels.shape[2] > 1
         return DecodedImage(
-            pixels,
+            apply_orientation(pixels, _ORIENTATIONS[flip % len(_ORIENTATIONS)]),
             "RGB" if is_color else "L",
             profile=_build_srgb_profile() if is_color else None,
             exif=build_exif(raw, tags),

@@ -180,7 +180,7 @@ def sum_tiles(tiles: list[np.ndarray], shape: tuple[int, ...], rows: slice) -> n
 
 
 def is_float_dng(tags: RawTags) -> bool:
-    return _Tag.DNGVersion in tags.main and tifffile.SAMPLEFORMAT.IEEEFP in tags.get_numbers(_Tag.SampleFormat)
+    return tags.is_dng and tifffile.SAMPLEFORMAT.IEEEFP in tags.get_numbers(_Tag.SampleFormat)
 
 
 def _decode_float_values(content: bytes, size: tuple[int, ...]) -> np.ndarray:

@@ -35,6 +35,7 @@ _DEFLATE = 8
 _STDERR_DESCRIPTOR = 2
 _LIBRAW_MESSAGE = re.compile(rb"unknown file: (?:Unexpected end of file|data corrupted at \d+)\r?\n")
 _stderr_lock = threading.Lock()
+# IEC 61966-2-1's rounded values. With `srgb.SRGB_TO_XYZ`, developed images would change by about 0.1% at most.
 _SRGB_TO_XYZ = np.array([[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]])
 _MAX_CONDITION_NUMBER = 1000  # a camera's matrix has under 10
 
@@ -73,9 +74,8 @@ def open_raw(file: BinaryIO) -> Iterator[tuple[Any, RawTags]]:
         raise UserError(f"it has {file_size / 1e9:.1f} GB, and the limit for a raw file is {MAX_FILE_BYTES / 1e9:g} GB")
     file.seek(0)
     tags = parse_raw_tags(content := file.read())
-    if _Tag.DNGVersion in tags.main:
+    if tags.is_dng:
         check_layout(tags)
-    is_deflate = _Tag.DNGVersion in tags.main and tags.main.get(_Tag.Compression) == _DEFLATE
     try:
         with rawpy.RawPy() as raw:
             with _filter_libraw_messages():
@@ -84,7 +84,7 @@ def open_raw(file: BinaryIO) -> Iterator[tuple[Any, RawTags]]:
                 check_size(width, height)
                 if _compute_min_file_size(content, tags, width * height) > file_size:
                     raise UserError("it is a camera's raw file that is truncated; copy it again")
-                if is_deflate and not is_float_dng(tags):
+                if tags.is_dng and tags.main.get(_Tag.Compression) == _DEFLATE and not is_float_dng(tags):
                     raise UserError("LibRaw reads Deflate only with floating-point data; save the DNG uncompressed")
                 raw.unpack()
             if is_float_dng(tags):
@@ -105,18 +105,12 @@ class SensorImage:
 
     values: np.ndarray  # uint16, in stored order without the masked margins: (H, W), or (H, W, 3) if demosaiced
     pattern: np.ndarray | None  # the (N, N) channel indices that tile `values`; None if demosaiced or monochrome
-    black_levels: np.ndarray  # (4,), by channel index
+    black_tiles: list[np.ndarray]  # (rows, columns, planes) each; their `sum_tiles` is the black level of each value
     white_level: float
     white_balance: np.ndarray | None  # (3,): the as-shot gains, with 1 for green
     camera_to_srgb: np.ndarray | None  # (3, 3), from white-balanced values to linear sRGB; each row sums to 1
     tags: RawTags
     origin: tuple[int, int]  # of `values` in a DNG's ActiveArea: LibRaw rounds odd margins up
-    black_terms: list[np.ndarray] | None = None  # a DNG's exact black level, of which `black_levels` has the means
-
-    @property
-    def black_tiles(self) -> list[np.ndarray]:
-        """The tiles whose `sum_tiles` is the black level of each value."""
-        return self.black_terms or [self.black_levels[self.channel_indices]]
 
     @property
     def channel_indices(self) -> np.ndarray:
@@ -125,14 +119,20 @@ class SensorImage:
             return self.pattern[..., None]
         return np.arange(np.atleast_3d(self.values).shape[2])[None, None]
 
+    @property
+    def black_levels(self) -> np.ndarray:
+        """(4,): the mean by channel index."""
+        tile, indices = self.black_tiles[0], self.channel_indices
+        levels, indices = np.broadcast_arrays(
+            np.tile(tile, (*indices.shape[:2], 1)), np.tile(indices, (*tile.shape[:2], 1))
+        )
+        means = [levels[indices == index].mean() if index in indices else levels.mean() for index in range(4)]
+        return np.array(means) + sum(deltas.mean() for deltas in self.black_tiles[1:])
 
-def _average_black_terms(terms: list[np.ndarray], indices: np.ndarray) -> np.ndarray:
-    """Return the mean by channel index. LibRaw drops the fractions, which tint the shadows of a dark 10-bit shot."""
-    levels, indices = np.broadcast_arrays(
-        np.tile(terms[0], (*indices.shape[:2], 1)), np.tile(indices, (*terms[0].shape[:2], 1))
-    )
-    means = [levels[indices == index].mean() if index in indices else levels.mean() for index in range(4)]
-    return np.array(means) + sum(term.mean() for term in terms[1:])
+    def replace_levels(self, black_levels: float | list[float], white_level: float) -> "SensorImage":
+        """Return a copy with one black level, or one for each channel index."""
+        tile = np.full(4, black_levels, np.float64)[self.channel_indices]
+        return dataclasses.replace(self, black_tiles=[tile], white_level=white_level)
 
 
 def _get_white_level(raw: Any) -> float:
@@ -166,25 +166,20 @@ def normalize_gains(gains: list[float]) -> np.ndarray | None:
 def describe_sensor(raw: Any, tags: RawTags) -> SensorImage:
     """The result's `values` is a view, which is valid only while `raw` is open."""
     values, is_color = raw.raw_image_visible, raw.num_colors > 1
+    origin = get_origin(tags, raw.sizes.top_margin, raw.sizes.left_margin)
     sensor = SensorImage(
         values if values.ndim == 2 else values[..., :3] if is_color else values[..., 0],
         _get_pattern(raw) if is_color and values.ndim == 2 else None,
-        np.array(raw.black_level_per_channel, np.float64),
+        read_black_terms(tags, origin),  # LibRaw drops the fractions, which tint the shadows of a dark 10-bit shot
         _get_white_level(raw),
         normalize_gains(raw.camera_whitebalance) if is_color else None,
         _get_camera_to_srgb(raw) if raw.num_colors == 3 else None,
         tags,
-        get_origin(tags, raw.sizes.top_margin, raw.sizes.left_margin),
+        origin,
     )
     if is_float_dng(tags):
-        black_levels = np.full(4, float(FLOAT_BLACK_LEVEL))
-        return dataclasses.replace(sensor, black_levels=black_levels, white_level=FLOAT_WHITE_LEVEL)
-    if _Tag.DNGVersion not in tags.main:
-        return sensor
-    terms = read_black_terms(tags, sensor.origin)
-    return dataclasses.replace(
-        sensor, black_levels=_average_black_terms(terms, sensor.channel_indices), black_terms=terms
-    )
+        return sensor.replace_levels(FLOAT_BLACK_LEVEL, FLOAT_WHITE_LEVEL)
+    return sensor if tags.is_dng else sensor.replace_levels(raw.black_level_per_channel, sensor.white_level)
 
 
 def read_sensor_image(path: Path) -> SensorImage:

@@ -59,6 +59,10 @@ class RawTags:
         return (text.partition("\0")[0].strip() or None) if isinstance(text, str) else None
 
     @property
+    def is_dng(self) -> bool:
+        return _Tag.DNGVersion in self.main
+
+    @property
     def make(self) -> str | None:
         return self.get_text(_Tag.Make)
 

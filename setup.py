@@ -37,6 +37,7 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["adllie*"]),
     package_data={
+        "adllie.experiments": ["*.yml"],
         "adllie.ui": ["static/*"],
         "adllie_arch.weights": ["*.pth"],
         "adllie.cli": ["*.yml"],

@@ -1,6 +1,7 @@
 """Draws a figure of the paper: python test_scripts/figure.py variance, noise or crops. See docs/paper.md."""
 
-from adllie.paper.figure_command import main
+import sys
 
-if __name__ == "__main__":
-    main()
+from adllie.cli import main
+
+main(["figure", *sys.argv[1:]])

@@ -48,7 +48,7 @@ def _choose_plot_path(plot: Path | None, output: Path, input_paths: list[Path]) 
 
 def _render_plot(calibration: Calibration, path: Path) -> bytes:
     from adllie.calibration.plot import plot_calibration
-    from adllie_model.evaluation.robustness.plots import render_figure
+    from adllie.robustness.plots import render_figure
     from adllie_model.evaluation.score_files import escape_text
 
     figure = plot_calibration(calibration, escape_text(calibration.profile.name or "an unknown camera"))

@@ -34,6 +34,8 @@ _COMMAND_GROUPS = {
     "experiments": {
         "sweep": "train and score variants of an option file over several seeds; repeat to resume",
         "report": "compare runs or directories of outputs in a Markdown, CSV or LaTeX table",
+        "table": "train and score a table of the paper; repeat to resume",
+        "figure": "draw a figure of the paper",
     },
     "installation": {
         "demo": "train and test FourLLIE+ on built-in photos, in about three minutes",
@@ -94,7 +96,7 @@ def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     parser = _build_parser(argv)
     arguments, extra_args = parser.parse_known_args(argv)
-    arguments.extra_args = extra_args
+    arguments.extra_args, arguments.command_line = extra_args, argv
     if extra_args and arguments.command not in _RUNNERS:
         parser.error(f"unrecognised arguments: {' '.join(extra_args)}")
     if arguments.command in ("enhance", "ui"):

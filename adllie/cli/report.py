@@ -1,24 +1,14 @@
 """`adllie report`"""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from adllie import console
 from adllie.argument_types import parse_metric_weights, parse_non_negative_int, parse_path
-from adllie.cli.shared_arguments import build_from_arguments, check_new_file
+from adllie.cli.shared_arguments import add_device_argument, build_from_arguments, check_new_file
+from adllie_arch.errors import UserError, format_truncated_list
 
 FORMATS_BY_SUFFIX = {".md": "markdown", ".csv": "csv", ".tex": "latex"}
-
-
-def _choose_format(format_name: str | None, output: Path | None) -> str:
-    from adllie_arch.errors import UserError
-
-    if output and not format_name and output.suffix.lower() not in FORMATS_BY_SUFFIX:
-        raise UserError(
-            f"the format of {output} is unknown: end it in {', '.join(FORMATS_BY_SUFFIX)}, or pass --format"
-        )
-    return format_name or (FORMATS_BY_SUFFIX[output.suffix.lower()] if output else "markdown")
 
 
 def _split_names(text: str) -> list[str]:
@@ -28,12 +18,7 @@ def _split_names(text: str) -> list[str]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     names: dict[str, Any] = {"type": _split_names, "action": "extend", "default": [], "metavar": "A,B"}
-    add(
-        "runs",
-        nargs="+",
-        metavar="[NAME=]RUN",
-        help="a sweep, a results directory, a scores JSON or a directory of images; repeat a NAME for its seeds",
-    )
+    add("runs", nargs="+", metavar="[NAME=]RUN", help="a sweep, a table, scores or images; repeat a NAME for its seeds")
     add("--baseline", metavar="NAME", help="the row that differences are from; default: the first")
     add("--metrics", **names, help="default: all that the runs have")
     add("--lower-is-better", **names, help="for a metric whose direction the runs do not record")
@@ -48,27 +33,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--suffix", default="", metavar="TEXT", help="of the file names, ignored for pairing")
     add("--match-mean", action="store_true", help="scale each image to its reference's brightness")
     add("--metric-weights", type=parse_metric_weights, action="append", default=[], metavar="METRIC=FILE")
-    add("--device", help="such as cpu or cuda:1; default: CUDA if available")
+    add_device_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from adllie.ablation.report import Report, ReportOptions
-    from adllie.ablation.sources import SourceOptions, load_methods
+    from adllie.experiments.report import Report
+    from adllie.experiments.sources import SourceOptions, load_results
     from adllie_model.files import open_atomic
+    from adllie_model.options import look_up_entry
 
-    format_name = _choose_format(arguments.format_name, arguments.output)
-    if arguments.output:
-        check_new_file(arguments.output, arguments.overwrite)
-    methods = load_methods(
-        arguments.runs, build_from_arguments(SourceOptions, arguments, metric_weights=dict(arguments.metric_weights))
-    )
-    text = Report(
-        methods,
-        ReportOptions(
-            arguments.baseline, arguments.metrics, arguments.lower_is_better, arguments.allow_mixed, arguments.seed
-        ),
-    ).format_text(format_name)
+    output = arguments.output
+    if not (format_name := arguments.format_name or FORMATS_BY_SUFFIX.get(output.suffix.lower() if output else ".md")):
+        raise UserError(f"the format of {output} is unknown: end it in .md, .csv or .tex, or pass --format")
+    if output:
+        check_new_file(output, arguments.overwrite)
+    options = build_from_arguments(SourceOptions, arguments, metric_weights=dict(arguments.metric_weights))
+    results = load_results(arguments.runs, options)
+    baseline = look_up_entry(arguments.baseline or results[0].name, {row.name: row for row in results}, "--baseline")
+    for name in (*arguments.metrics, *arguments.lower_is_better):
+        look_up_entry(name, dict.fromkeys(Report(results).metrics), "a metric of these runs")
+    report = Report(results, baseline, arguments.metrics, arguments.lower_is_better, arguments.seed)
+    if not arguments.allow_mixed and (mismatches := report.list_mismatches()):
+        remedy = "score all rows alike, or pass --allow-mixed to print the differences as notes"
+        raise UserError(f"{format_truncated_list(mismatches, 1)}: {remedy}")
+    text = report.format_text(format_name)
     console.print_document(text.removeprefix("\ufeff"))
-    if arguments.output:
-        with open_atomic(arguments.output, arguments.overwrite) as file:
+    if output:
+        with open_atomic(output, arguments.overwrite) as file:
             file.write(text.encode())

@@ -34,13 +34,10 @@ def describe_missing_scores(scores: Scores) -> list[str]:
     for key, reasons in scores.not_computed.items():
         for reason in dict.fromkeys(reasons.values()):
             names = [name for name in reasons if reasons[name] == reason]
-            count = f"{len(names)} of {len(scores.images)} images" if names != [WHOLE_SET] else ""
-            mean_note = "" if math.isnan(scores.mean[key]) else "; the mean is of the others"
+            count = f"{len(names)} of {len(scores.images)} images: " if names != [WHOLE_SET] else ""
+            suffix = "" if math.isnan(scores.mean[key]) else "; the mean is of the others"
             lines.append(
-                escape_text(
-                    f"{key} not computed ({reason}) for {count + ': ' if count else ''}"
-                    f"{format_truncated_list(names)}{mean_note}"
-                )
+                escape_text(f"{key} not computed ({reason}) for {count}{format_truncated_list(names)}{suffix}")
             )
     return lines
 

@@ -116,12 +116,8 @@ def _prefetch_loader(loader: Collection[Any], device: torch.device) -> contextli
 
 def _format_summary(scores: Scores, title: str) -> list[str]:
     flags = " and ".join(list_protocol_flags(scores))
-    means = [f"\t # {key}: {value:.4f}" for key, value in scores.mean.items() if not math.isnan(value)]
-    return [
-        title + f", with {flags}" * bool(flags),
-        *means,
-        *(f"\t # {line}" for line in describe_missing_scores(scores)),
-    ]
+    means = [f"{key}: {value:.4f}" for key, value in scores.mean.items() if not math.isnan(value)]
+    return [f"{title}, with {flags}" if flags else title, *means, *describe_missing_scores(scores)]
 
 
 class Validator:
@@ -207,10 +203,10 @@ class Validator:
         if not run.is_train and run.results_directory is not None:
             write_scores(scores, Path(run.results_directory, f"scores_{name}.json"))
         noise = network.summarize_noise(torch.cat(accumulator.estimates)) if accumulator.estimates else {}
-        lines = _format_summary(scores, f"Validation {name}" + f" at iteration {iteration}" * run.is_train)
+        lines = _format_summary(scores, f"Validation {name}" + (f" at iteration {iteration}" if run.is_train else ""))
         if noise:
-            lines.append(f"\t # estimated noise: k {noise['noise/shot']:.2e}, sigma {noise['noise/read']:.2e}")
-        self.log("\n".join(lines))
+            lines.append(f"estimated noise: k {noise['noise/shot']:.2e}, sigma {noise['noise/read']:.2e}")
+        self.log("\n\t # ".join(lines))
         if tb_logger:
             for tag, value in (scores.mean | {tag: float(value) for tag, value in noise.items()}).items():
                 if not math.isnan(value):

@@ -9,8 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
-from adllie.ablation.digests import compute_content_digest, compute_fingerprint
 from adllie.cli.parser import main
+from adllie.experiments.jobs import compute_content_digest, compute_fingerprint
 from adllie_arch import registry
 from adllie_arch.errors import UserError
 from adllie_model.data.dataset import PDSPairedDataset

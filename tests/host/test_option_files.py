@@ -9,9 +9,9 @@ import torch
 import yaml
 
 from adllie.cli import main
-from adllie.paper.tables import TABLES
+from adllie.experiments.rows import select_presets
 from tests.conftest import ROOT, get_logged_values, load_checkpoint, write_pairs
-from tests.paper.small_networks import SMALL_NETWORK_OPTIONS, thin_vgg  # noqa: F401
+from tests.experiments.small_networks import SMALL_NETWORK_OPTIONS, thin_vgg  # noqa: F401
 
 OPTIONS = ROOT / "options"
 FILES = sorted(path.relative_to(OPTIONS) for path in OPTIONS.rglob("*.yml"))
@@ -83,11 +83,10 @@ def test_every_file_belongs_to_a_recipe_and_run_names_are_unique():
     assert len(set(names)) == len(names)
 
 
-def test_table_rows_refer_to_a_recipe_and_its_test_file():
-    for row in (row for table in TABLES for row in table.rows):
-        stages, tests = get_recipe_files(Path(row.stages[-1]))
-        assert stages == list(map(Path, row.stages))
-        assert Path(row.test) in tests
+def test_table_rows_have_every_stage_of_their_recipe():
+    for row in (row for preset in select_presets() for row in preset.rows):
+        files = [Path(f"{name}.yml") for name in row.files]
+        assert files[-1] in FILES and get_recipe_files(files[-1])[0] == files
 
 
 @pytest.mark.usefixtures("thin_vgg")

@@ -21,7 +21,7 @@ from adllie_model.inference import memory_budget, tiling
 from adllie_model.inference.batch_runner import RunOptions
 from adllie_model.inference.engine import Engine
 from adllie_model.inference.memory_budget import MemoryEstimator
-from tests.paper.small_networks import SMALL_NETWORK_OPTIONS
+from tests.experiments.small_networks import SMALL_NETWORK_OPTIONS
 from tests.photos.conftest import build_gain_network, make_dark_image
 
 

@@ -1,0 +1,1 @@
+"""Trains and scores rows of options over several seeds, and compares them: sweeps, reports and the paper."""

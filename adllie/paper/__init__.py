@@ -1,1 +1,0 @@
-"""Reproduces the paper's tables, over several seeds, and its figures. The entry points are in test_scripts/."""

@@ -100,7 +100,8 @@ def _build_module(config: Any, factories: NetworkFactories) -> nn.Module:
     main_output = options.pop("main_output") if is_attribute else None
     if factory is Defended:
         options["network"] = _build_module(options.get("network"), factories)
-        return Defended(**options | ({"output": main_output} if is_attribute else {}))
+        options |= {"output": main_output} if is_attribute else {}
+        return factory(**options)
     module = factory(**options)
     if is_attribute:
         if isinstance(module, Backbone):

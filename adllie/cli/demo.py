@@ -43,7 +43,7 @@ def _write_pairs(directory: Path, names: tuple[str, ...]) -> None:
 
 
 def _run_basicsr(runner: str, directory: Path, overrides: list[str], iterations: int = 0) -> None:
-    """Run in `directory`, with a progress progress_bar instead of the log, which BasicSR also writes to a file."""
+    """Run in `directory`, with a progress bar instead of the log, which BasicSR also writes to a file."""
     from tqdm import tqdm
 
     command = [sys.executable, "-m", "adllie", runner, "-opt", str(_OPTION_FILE), "--force_yml", *overrides]

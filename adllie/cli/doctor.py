@@ -8,8 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from adllie import console
 from adllie.argument_types import parse_path
 from adllie.cli.shared_arguments import add_device_argument
+from adllie_arch.errors import UserError
 
 
 def _is_hook_active() -> bool:
@@ -28,7 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import torch
 
-    from adllie_arch.errors import UserError
     from adllie_model.host.dependency import import_basicsr
     from adllie_model.runtime.acceleration import choose_tuning
     from adllie_model.runtime.device import choose_device
@@ -46,15 +47,17 @@ def run(arguments: argparse.Namespace) -> None:
         from adllie.diagnostics import generate_report
 
         for line in generate_report(device, arguments.opt):
-            print(line, flush=True)  # a fault in a driver can end the process
+            console.print_result(line)  # at once, as a fault in a driver can end the process
         return
-    print(f"Python    {platform.python_version()}, PyTorch {torch.__version__}")
-    print(f"adllie    {Path(__file__).parents[1]}")
-    print(f"device    {device_name}; training step: {choose_tuning('auto', device)}")
+    console.print_result(f"Python    {platform.python_version()}, PyTorch {torch.__version__}")
+    console.print_result(f"adllie    {Path(__file__).parents[1]}")
+    console.print_result(f"device    {device_name}; training step: {choose_tuning('auto', device)}")
     inactive_status = "not active (ADLLIE_HOOK=0, or no adllie.pth): use `adllie train` and `adllie test`, or reinstall"
-    print(f"hook      {'active' if _is_hook_active() else inactive_status}")
+    console.print_result(f"hook      {'active' if _is_hook_active() else inactive_status}")
     basicsr = import_basicsr()
-    print(f"BasicSR   {getattr(basicsr, '__version__', '(unknown version)')} in {', '.join(basicsr.__path__)}")
+    console.print_result(
+        f"BasicSR   {getattr(basicsr, '__version__', '(unknown version)')} in {', '.join(basicsr.__path__)}"
+    )
     try:
         registries = importlib.import_module("basicsr.utils.registry")
         components = importlib.import_module("adllie_model.host.registry").COMPONENTS
@@ -67,4 +70,4 @@ def run(arguments: argparse.Namespace) -> None:
             name + ("" if registered_entries.get(name) is entry else " (registered by other code)")
             for name, entry in entries.items()
         ]
-        print(f"{registry_name.partition('_')[0].lower():9} {', '.join(names)}")
+        console.print_result(f"{registry_name.partition('_')[0].lower():9} {', '.join(names)}")

@@ -19,12 +19,18 @@ if TYPE_CHECKING:
 _MAX_LISTED_GROUPS = 4  # enough to list cameras, but not clips
 
 
-def _plan_jobs(root: Path) -> dict[Path, ConversionJob]:
+def _plan_jobs(root: Path, high: Path | None, clean: bool) -> dict[Path, ConversionJob]:
     from adllie_model.data.convert import ConversionJob
     from adllie_model.data.layouts import find_datasets, reject_unknown_roles
-    from adllie_model.data.pairing import find_split, match_pairs
+    from adllie_model.data.pairing import find_pairs, find_split, match_pairs
     from adllie_model.data.storage import DATABASE_NAMES, open_store
 
+    if clean and high:
+        raise UserError("--clean takes one directory of photos: omit --clean or HIGH")
+    if clean:
+        return {Path("train"): ConversionJob(find_split(None, root, "train"), DATABASE_NAMES[1:])}
+    if high and (high.resolve() != root.resolve() or not find_datasets(open_store(root))):
+        return {Path(): ConversionJob(find_pairs(root, high))}
     store = open_store(root)
     datasets = find_datasets(store)
     if any(
@@ -85,21 +91,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from adllie_model.data.convert import ConversionJob, Converter
-    from adllie_model.data.layouts import find_datasets
-    from adllie_model.data.pairing import find_pairs, find_split
-    from adllie_model.data.storage import DATABASE_NAMES, open_store
+    from adllie_model.data.convert import Converter
 
-    if arguments.clean and arguments.high:
-        raise UserError("--clean takes one directory of photos: omit --clean or HIGH")
-    if arguments.clean:
-        jobs = {Path("train"): ConversionJob(find_split(None, arguments.root, "train"), DATABASE_NAMES[1:])}
-    elif arguments.high and (
-        arguments.high.resolve() != arguments.root.resolve() or not find_datasets(open_store(arguments.root))
-    ):
-        jobs = {Path(): ConversionJob(find_pairs(arguments.root, arguments.high))}
-    else:
-        jobs = _plan_jobs(arguments.root)
+    jobs = _plan_jobs(arguments.root, arguments.high, arguments.clean)
     converter = Converter(arguments.threads, arguments.overwrite, arguments.tiled, arguments.allow_brighter)
     thumbnails = converter(jobs, arguments.output)
     for subdirectory, job in jobs.items():

@@ -99,22 +99,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     import torch
-    from tqdm import tqdm
 
     from adllie_model.inference.profiling import profile_network
     from adllie_model.runtime.device import choose_device
+    from adllie_model.runtime.progress import track_progress
 
     target_device = choose_device(arguments.device)
-    networks = {
-        source: _open_source(source, arguments.settings) for source in arguments.sources
-    }  # report a bad one before any timing
+    # All are opened first, so that a bad one is reported before any timing.
+    networks = {source: _open_source(source, arguments.settings) for source in arguments.sources}
     rows = []
-    for source, network in tqdm(networks.items(), unit="network", leave=False, disable=None):
+    for source, network in track_progress(networks.items(), "Profiling"):
         for height, width in arguments.sizes or [(400, 600)]:
+            shape = arguments.batch_size, 3, height, width
             try:
-                profile = profile_network(
-                    network, (arguments.batch_size, 3, height, width), target_device, arguments.seconds, arguments.fast
-                )
+                profile = profile_network(network, shape, target_device, arguments.seconds, arguments.fast)
             except UserError as error:
                 raise UserError(f"cannot profile {source}: {error}") from error
             rows.append({"network": source, "height": height, "width": width, **dataclasses.asdict(profile)})
@@ -126,8 +124,5 @@ def run(arguments: argparse.Namespace) -> None:
         "batch_size": arguments.batch_size,
         "fast": arguments.fast,
     }
-    console.print_lines(
-        json.dumps({"profiles": rows, "protocol": protocol}, indent=2)
-        if arguments.as_json
-        else _format_table(rows, protocol)
-    )
+    document = {"profiles": rows, "protocol": protocol}
+    console.print_lines(json.dumps(document, indent=2) if arguments.as_json else _format_table(rows, protocol))

@@ -1,14 +1,9 @@
 """The metric interface. A metric's dataclass fields are its option keys, and constructing it loads its weights."""
 
-import contextlib
-import warnings
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-
-from adllie_arch.errors import UserError
 
 
 class NotComputableError(Exception):
@@ -51,21 +46,3 @@ def remove_border(image: Tensor, border: int) -> Tensor:
 def describe_border(border: int) -> str:
     """Return the suffix of a metric's definition for its `crop_border`."""
     return f", without a border of {border} pixels" if border else ""
-
-
-@contextlib.contextmanager
-def translate_load_errors(description: str, weights: str | None) -> Iterator[None]:
-    """Convert a failure to download or read weights to a UserError, and hide the library's output."""
-    if weights and not Path(weights).expanduser().is_file():
-        raise UserError(f"there is no file {weights}: correct the path of {description}")
-    try:
-        with contextlib.redirect_stdout(None), warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # pyiqa uses deprecated torchvision arguments
-            yield
-    except Exception as error:  # failed downloads and corrupt files raise many exception types
-        if weights:
-            raise UserError(f"{weights} is damaged, or is not {description}: pass a valid copy") from error
-        raise UserError(
-            f"cannot download {description} ({type(error.__cause__ or error).__name__}): go online, or pass a local "
-            "copy with `weights:` in an option file or with --metric-weights"
-        ) from error

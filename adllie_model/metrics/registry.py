@@ -30,12 +30,12 @@ METRIC_TYPES = {
     "calculate_ssim": MetricType(
         "fidelity.SSIM", {"ssim_rgb": {}, "ssim_y": {"test_y_channel": True}}, in_basicsr=True
     ),
-    "calculate_lpips": MetricType("perceptual.LPIPS", {"lpips": {"net": "alex"}, "lpips_vgg": {"net": "vgg"}}),
-    "calculate_fid": MetricType("iqa.FID", {"fid": {}}),
+    "calculate_lpips": MetricType("learned.LPIPS", {"lpips": {"net": "alex"}, "lpips_vgg": {"net": "vgg"}}),
+    "calculate_fid": MetricType("learned.FID", {"fid": {}}),
     "calculate_niqe": MetricType("niqe.NIQE", {"niqe": {"convert_to": "gray"}}, in_basicsr=True),
-    "calculate_brisque": MetricType("iqa.BRISQUE", {"brisque": {}}),
-    "calculate_pi": MetricType("iqa.PI", {"pi": {}}),
-    "calculate_pyiqa": MetricType("iqa.PyiqaMetric", {}),
+    "calculate_brisque": MetricType("learned.BRISQUE", {"brisque": {}}),
+    "calculate_pi": MetricType("learned.PI", {"pi": {}}),
+    "calculate_pyiqa": MetricType("learned.PyiqaMetric", {}),
 }
 _TYPE_BY_NAME = {name: type_name for type_name, entry in METRIC_TYPES.items() for name in entry.presets}
 METRIC_NAMES = tuple(_TYPE_BY_NAME)
@@ -59,7 +59,7 @@ def requires_reference(name: str) -> bool:
     """Return `needs_reference` of the metric with this short name, without loading its weights."""
     if not name.startswith(PYIQA_PREFIX):
         return get_metric_class(name).needs_reference
-    from adllie_model.metrics.iqa import get_pyiqa_config
+    from adllie_model.metrics.learned import get_pyiqa_config
 
     return get_pyiqa_config(name.removeprefix(PYIQA_PREFIX))["metric_mode"] == "FR"
 

@@ -2,7 +2,7 @@ import pytest
 import skimage.data
 import torch
 
-from adllie_model.metrics import iqa
+from adllie_model.metrics import learned
 
 
 @pytest.fixture(scope="session")
@@ -25,4 +25,4 @@ def small_inception(monkeypatch):
         def forward(self, batch):
             return [batch.mean((2, 3), keepdim=True)]
 
-    monkeypatch.setattr(iqa, "_load_inception", lambda weights: MeanColour())
+    monkeypatch.setattr(learned, "_load_inception", lambda weights: MeanColour())

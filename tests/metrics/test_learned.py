@@ -20,9 +20,8 @@ from adllie_arch.errors import UserError
 from adllie_model.evaluation.scoring import Scorer
 from adllie_model.image_io.images import write_image
 from adllie_model.metrics.fidelity import LumaSSIM
-from adllie_model.metrics.iqa import BRISQUE, FID, PI, compute_frechet_distance
+from adllie_model.metrics.learned import BRISQUE, FID, LPIPS, PI, compute_frechet_distance
 from adllie_model.metrics.metric import NotComputableError
-from adllie_model.metrics.perceptual import LPIPS
 from adllie_model.plugin.metrics import to_bgr
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")

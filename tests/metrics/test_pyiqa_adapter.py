@@ -11,7 +11,7 @@ import torch
 from adllie.cli import main
 from adllie_arch.errors import UserError
 from adllie_model.evaluation.scoring import Scorer
-from adllie_model.metrics import iqa
+from adllie_model.metrics import learned
 from adllie_model.metrics.registry import build_metrics
 from adllie_model.plugin.metrics import build_metric
 
@@ -32,7 +32,7 @@ def mock_pyiqa(monkeypatch):
     configs = {"Error+": {"metric_mode": "FR", "lower_better": True}, "blind": {"metric_mode": "NR"}, "sfid": {}}
     monkeypatch.setitem(sys.modules, "pyiqa", SimpleNamespace(create_metric=MockMetric, __version__="0"))
     monkeypatch.setitem(sys.modules, "pyiqa.default_model_configs", SimpleNamespace(DEFAULT_CONFIGS=configs))
-    monkeypatch.setattr(iqa, "_load_network", iqa._load_network.__wrapped__)
+    monkeypatch.setattr(learned, "_load_pyiqa_metric", learned._load_pyiqa_metric.__wrapped__)
 
 
 def test_evaluate_takes_direction_and_reference_mode_from_pyiqa(mock_pyiqa, pairs, capsys):

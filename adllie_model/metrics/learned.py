@@ -1,25 +1,96 @@
-"""BRISQUE, PI, FID and any metric by its name, through pyiqa. Its licence is non-commercial, so it is an extra."""
+"""The metrics with learned weights: LPIPS through its authors' package, and the others through pyiqa.
+
+Both packages are extras, and pyiqa's licence is non-commercial.
+"""
 
 import contextlib
 import functools
 import json
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from adllie_arch.checkpoint import read_state
 from adllie_arch.checkpoint_file import verify_checksums
 from adllie_arch.errors import UserError, require_extra, suggest_alternative, summarize_error
-from adllie_model.metrics.metric import Metric, NotComputableError, SetMetric, require_size, translate_load_errors
+from adllie_model.losses.vgg import download_weights
+from adllie_model.metrics.metric import Metric, NotComputableError, SetMetric, require_size
 from adllie_model.overrides import override_items
 
 _INCEPTION_INPUT_SIZE = 299
+_TRUNK_NAMES = {"alex": "AlexNet", "vgg": "VGG-16"}
+_MIN_INPUT_SIZES = {"alex": 31, "vgg": 16}
+
+
+@contextlib.contextmanager
+def _translate_load_errors(description: str, weights: str | None) -> Iterator[None]:
+    """Convert a failure to download or read weights to a UserError, and hide the library's output."""
+    if weights and not Path(weights).expanduser().is_file():
+        raise UserError(f"there is no file {weights}: correct the path of {description}")
+    try:
+        with contextlib.redirect_stdout(None), warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # pyiqa uses deprecated torchvision arguments
+            yield
+    except Exception as error:  # failed downloads and corrupt files raise many exception types
+        if weights:
+            raise UserError(f"{weights} is damaged, or is not {description}: pass a valid copy") from error
+        raise UserError(
+            f"cannot download {description} ({type(error.__cause__ or error).__name__}): go online, or pass a local "
+            "copy with `weights:` in an option file or with --metric-weights"
+        ) from error
+
+
+def _load_trunk_weights(net: str, weights: str | None) -> dict[str, Tensor]:
+    if weights or net == "vgg":  # the losses' VGG-16 file has torchvision's weights
+        return read_state(weights or download_weights("vgg16"))
+    from torchvision.models import AlexNet_Weights
+
+    return dict(AlexNet_Weights.IMAGENET1K_V1.get_state_dict(check_hash=True, weights_only=True))
+
+
+@functools.cache
+def _load_lpips(net: str, weights: str | None) -> nn.Module:
+    lpips = require_extra("lpips", "LPIPS")
+    # On the meta device no weights are initialized, which would take time and advance the run's RNG.
+    with torch.device("meta"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # lpips uses deprecated torchvision arguments
+        network = lpips.LPIPS(net=net, pretrained=False, pnet_rand=True, verbose=False)
+    network.load_state_dict(read_state(str(files("lpips") / f"weights/v0.1/{net}.pth")), strict=False, assign=True)
+    with _translate_load_errors(f"torchvision's ImageNet {_TRUNK_NAMES[net]}", weights):
+        state = _load_trunk_weights(net, weights)
+        trunk = {key: state["features." + key.partition(".")[2]].float().clone() for key in network.net.state_dict()}
+        network.net.load_state_dict(trunk, assign=True)
+    return network.requires_grad_(False)
+
+
+@dataclass(frozen=True)
+class LPIPS(Metric):
+    """Zhang et al. 2018."""
+
+    net: Literal["alex", "vgg"] = "alex"
+    weights: str | None = None
+    better = "lower"
+
+    def __post_init__(self) -> None:
+        _load_lpips(self.net, self.weights)
+
+    @property
+    def definition(self) -> str:
+        return f"LPIPS 0.1 on {_TRUNK_NAMES[self.net]}" + (f" from {self.weights}" if self.weights else "")
+
+    def __call__(self, image: Tensor, reference: Tensor) -> Tensor:
+        require_size(image, _MIN_INPUT_SIZES[self.net])
+        network = _load_lpips(self.net, self.weights).to(image.device)
+        return network(image[None] / 255, reference[None] / 255, normalize=True).squeeze()
 
 
 @contextlib.contextmanager
@@ -28,7 +99,7 @@ def _prepare_loading(file_name: str, weights: str | None) -> Iterator[str | None
     if weights:
         verify_checksums(Path(weights).expanduser())
     weights_only = override_items(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="0")
-    with translate_load_errors(f"pyiqa's {file_name}", weights), weights_only, torch.random.fork_rng(devices=[]):
+    with _translate_load_errors(f"pyiqa's {file_name}", weights), weights_only, torch.random.fork_rng(devices=[]):
         yield str(Path(weights).expanduser().absolute()) if weights else None
 
 
@@ -150,7 +221,7 @@ def get_pyiqa_config(name: str) -> Mapping[str, Any]:
 
 
 @functools.cache
-def _load_network(name: str, weights: str | None, options_json: str) -> nn.Module:
+def _load_pyiqa_metric(name: str, weights: str | None, options_json: str) -> nn.Module:
     pyiqa = require_extra("pyiqa", "this metric")
     try:
         with _prepare_loading(f"weights for {name}", weights) as path:
@@ -178,7 +249,7 @@ class PyiqaMetric(Metric):
         self._get_network()
 
     def _get_network(self) -> nn.Module:
-        return _load_network(self.metric, self.weights, json.dumps(self.options, sort_keys=True, default=str))
+        return _load_pyiqa_metric(self.metric, self.weights, json.dumps(self.options, sort_keys=True, default=str))
 
     @property
     def definition(self) -> str:

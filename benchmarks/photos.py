@@ -24,7 +24,7 @@ EXAMPLE_MAX_SIZE = (1000, 1000)
 PROBE = """
 import sys, time
 start = time.perf_counter()
-from adllie.cli.parser import _enable_huge_pages, _import_torch
+from adllie.cli import _enable_huge_pages, _import_torch
 _enable_huge_pages()  # as the command does, before it imports torch
 _import_torch()
 imported, calls = time.perf_counter(), []

@@ -7,7 +7,7 @@ import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from adllie.argument_types import parse_jpeg_quality, parse_non_negative_float, parse_non_negative_int, parse_path
+from adllie.cli.argument_types import parse_jpeg_quality, parse_non_negative_float, parse_non_negative_int, parse_path
 from adllie.cli.shared_arguments import add_iso_argument, build_calibrated_pds, describe_camera
 from adllie_arch.errors import UserError
 
@@ -59,10 +59,11 @@ def run(arguments: argparse.Namespace) -> None:
     from adllie.photos.output_plan import check_output_paths, find_photos, plan_file_job, plan_jobs, write_output
     from adllie_model.image_io.photo import read_photo
 
-    pds = _build_pds(arguments.camera, arguments.iso)
-    if not pds.profile and (arguments.shot is None or arguments.read is None):
+    shot, read, noise_only, quality = arguments.shot, arguments.read, arguments.noise_only, arguments.jpeg_quality
+    pds, output = _build_pds(arguments.camera, arguments.iso), arguments.output
+    if not pds.profile and (shot is None or read is None):
         raise UserError("the noise is not set: pass both --shot and --read, or --camera with a profile's file")
-    photos, unsupported_paths = find_photos(arguments.inputs, arguments.output)
+    photos, unsupported_paths = find_photos(arguments.inputs, output)
     is_single_file = len(arguments.inputs) == 1 and not arguments.inputs[0].is_dir()
 
     def derive_seed(photo: InputPhoto) -> int | None:
@@ -72,37 +73,23 @@ def run(arguments: argparse.Namespace) -> None:
         return int(compute_digest(arguments.seed, photo.relative_path.as_posix())[:15], 16)
 
     def get_settings(photo: InputPhoto) -> object:
-        return (
-            "attack",
-            arguments.shot,
-            arguments.read,
-            derive_seed(photo),
-            arguments.noise_only,
-            describe_camera(pds) or arguments.camera,
-            arguments.jpeg_quality,
-        )
+        return "attack", shot, read, derive_seed(photo), noise_only, describe_camera(pds) or arguments.camera, quality
 
     def run_job(job: Job) -> None:
         assert job.target
         source, photo_seed = job.photo.path, derive_seed(job.photo)
-        attack = pds.attack(
-            torch.empty(1), arguments.shot, arguments.read, secrets.randbits(60) if photo_seed is None else photo_seed
-        )
+        attack = pds.attack(torch.empty(1), shot, read, secrets.randbits(60) if photo_seed is None else photo_seed)
         input_digest = compute_file_digest(source)
-        content = encode_attacked_photo(
-            job.target.path, read_photo(source), attack, arguments.noise_only, arguments.jpeg_quality
-        )
+        content = encode_attacked_photo(job.target.path, read_photo(source), attack, noise_only, quality)
         write_output(job.target, content, source, input_digest)
 
-    if (
-        is_single_file and arguments.output.suffix[1:].isalpha() and not arguments.output.is_dir()
-    ):  # `noisy_0.003` is a directory
-        plan = plan_file_job(arguments.inputs[0], arguments.output, arguments.overwrite)
+    if is_single_file and output.suffix[1:].isalpha() and not output.is_dir():  # `noisy_0.003` is a directory
+        plan = plan_file_job(arguments.inputs[0], output, arguments.overwrite)
     else:
-        check_output_paths(photos, arguments.output)
-        plan = plan_jobs(photos, arguments.output, get_settings, arguments.overwrite)
+        check_output_paths(photos, output)
+        plan = plan_jobs(photos, output, get_settings, arguments.overwrite)
     report_unsupported_files(unsupported_paths)
-    with report_jobs(plan, arguments.output) as report:
+    with report_jobs(plan, output) as report:
         for job in plan.jobs:
             try:
                 run_job(job)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adllie import console
-from adllie.argument_types import parse_path, parse_positive_int
+from adllie.cli.argument_types import parse_path, parse_positive_int
 from adllie.cli.shared_arguments import build_from_arguments, check_new_file, write_new_file
 from adllie_arch.errors import UserError, require_extra
 

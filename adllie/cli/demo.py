@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from adllie import console
-from adllie.argument_types import parse_non_negative_int, parse_path
+from adllie.cli.argument_types import parse_non_negative_int, parse_path
 from adllie_arch.errors import UserError
 
 # All are public domain or CC0; scikit-image's documentation credits their authors.

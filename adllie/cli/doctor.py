@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from adllie import console
-from adllie.argument_types import parse_path
+from adllie.cli.argument_types import parse_path
 from adllie.cli.shared_arguments import add_device_argument
 from adllie_arch.errors import UserError
 

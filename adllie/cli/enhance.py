@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adllie import console
-from adllie.argument_types import parse_fraction, parse_non_negative_float, parse_path
+from adllie.cli.argument_types import parse_fraction, parse_non_negative_float, parse_path
 from adllie.cli.shared_arguments import (
     add_device_argument,
     add_import_argument,

@@ -3,8 +3,8 @@
 import argparse
 
 from adllie import console
-from adllie.argument_types import parse_path
 from adllie.cli import shared_arguments as shared
+from adllie.cli.argument_types import parse_path
 from adllie_arch.errors import UserError
 from adllie_model.metrics.registry import build_metrics, requires_reference
 

@@ -3,14 +3,8 @@
 import argparse
 
 from adllie import console
-from adllie.argument_types import parse_path, parse_size
-from adllie.cli.shared_arguments import (
-    add_import_argument,
-    add_settings_argument,
-    add_weights_argument,
-    check_new_file,
-    open_command_network,
-)
+from adllie.cli import shared_arguments as shared
+from adllie.cli.argument_types import parse_path, parse_size
 from adllie_arch.errors import UserError
 
 
@@ -20,9 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--size", type=parse_size, metavar="HxW", help="for this size only, as Fourier networks require; default: any"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace an existing file")
-    add_weights_argument(parser)
-    add_import_argument(parser)
-    add_settings_argument(parser)
+    shared.add_weights_argument(parser)
+    shared.add_import_argument(parser)
+    shared.add_settings_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -31,8 +25,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.output.suffix.lower() != ".onnx":
         raise UserError(f"{arguments.output} is not an ONNX file name: end it in .onnx")
-    check_new_file(arguments.output, arguments.overwrite)
-    content, difference = export_network(open_command_network(arguments.weights, arguments.settings), arguments.size)
+    shared.check_new_file(arguments.output, arguments.overwrite)
+    content, difference = export_network(
+        shared.open_command_network(arguments.weights, arguments.settings), arguments.size
+    )
     remove_partial_files(arguments.output.parent)
     with open_atomic(arguments.output, arguments.overwrite) as file:
         file.write(content)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from adllie import argument_types as types
 from adllie import console
+from adllie.cli import argument_types as types
 from adllie.cli.shared_arguments import add_device_argument
 from adllie_arch.errors import UserError, require_extra
 

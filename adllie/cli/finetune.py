@@ -6,18 +6,8 @@ import json
 import sys
 
 from adllie import console
-from adllie.argument_types import parse_non_negative_float, parse_non_negative_int, parse_path, parse_positive_int
-from adllie.cli.shared_arguments import (
-    add_camera_arguments,
-    add_device_argument,
-    add_import_argument,
-    add_settings_argument,
-    add_weights_argument,
-    build_calibrated_pds,
-    build_from_arguments,
-    describe_camera,
-    open_command_network,
-)
+from adllie.cli import shared_arguments as shared
+from adllie.cli.argument_types import parse_non_negative_float, parse_non_negative_int, parse_path, parse_positive_int
 from adllie_arch.errors import UserError
 
 
@@ -27,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("high", type=parse_path, nargs="?", metavar="HIGH", help="the reference images")
     output_help = "receives model.pth, before_after.png and scores.json; an interrupted run resumes from it"
     parser.add_argument("-o", "--output", type=parse_path, required=True, metavar="DIR", help=output_help)
-    add_weights_argument(parser)
-    add_import_argument(parser)
-    add_settings_argument(parser)
-    add_camera_arguments(parser, "each synthesized input gets a random one")
+    shared.add_weights_argument(parser)
+    shared.add_import_argument(parser)
+    shared.add_settings_argument(parser)
+    shared.add_camera_arguments(parser, "each synthesized input gets a random one")
     for flag, default in (("--steps", 300), ("--batch-size", 4), ("--crop-size", 128)):
         parser.add_argument(flag, type=parse_positive_int, default=default, metavar="N", help="default: %(default)s")
     parser.add_argument(
@@ -40,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--hold-out", type=parse_positive_int, metavar="N", help="scenes to score on; default: a fifth, from 1 to 12"
     )
     parser.add_argument("--seed", type=parse_non_negative_int, default=0, metavar="N", help="default: %(default)s")
-    add_device_argument(parser)
+    shared.add_device_argument(parser)
     parser.add_argument("--clean", action="store_true", help="use only the well-lit photos, and synthesize the inputs")
     parser.add_argument("--allow-brighter", action="store_true", help="accept inputs brighter than their references")
     parser.add_argument("--overwrite", action="store_true", help="replace the run in DIR")
@@ -57,14 +47,14 @@ def run(arguments: argparse.Namespace) -> None:
     from adllie_model.runtime.device import choose_device
     from adllie_model.training.data_record import build_data_record, read_data_records
 
-    settings, device = build_from_arguments(FinetuneSettings, arguments), choose_device(arguments.device)
+    settings, device = shared.build_from_arguments(FinetuneSettings, arguments), choose_device(arguments.device)
     directory = OutputDirectory(arguments.output, arguments.overwrite)
     weight_files = list_weight_files(arguments.weights)
     directory.check_usable(weight_files, [arguments.root, *filter(None, [arguments.high])])
-    pds = build_calibrated_pds(arguments.camera, arguments.iso)
+    pds = shared.build_calibrated_pds(arguments.camera, arguments.iso)
     torch.manual_seed(settings.seed)  # `--set plus=true` initializes new layers
-    loaded = open_command_network(arguments.weights, arguments.settings)
-    network, roots = build_trainable_copy(loaded), build_from_arguments(data.DataRoots, arguments)
+    loaded = shared.open_command_network(arguments.weights, arguments.settings)
+    network, roots = build_trainable_copy(loaded), shared.build_from_arguments(data.DataRoots, arguments)
     training_set, held_out_set = data.open_datasets(roots, settings, network, pds.profile, pds.iso)
     has_inputs = bool(training_set.options.dataroot_lq)
     if arguments.camera and has_inputs and not network.has_defence:
@@ -74,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
     caveats, config = report.list_caveats(held_out_set, records, network), get_network_config(loaded)
     metadata = {"network": config, "training_data": records if record in records else [*records, record]}
     fingerprint = build_fingerprint(network, config, settings) | {
-        "--camera or --iso": arguments.camera and json.dumps(describe_camera(pds)),
+        "--camera or --iso": arguments.camera and json.dumps(shared.describe_camera(pds)),
         "its images": [record, has_inputs],
     }
     held_out_images = data.load_held_out_images(held_out_set)
@@ -86,5 +76,5 @@ def run(arguments: argparse.Namespace) -> None:
         if signal_number := finetune_run.train():
             console.print_notice(f"stopped and saved at step {finetune_run.iteration}: repeat the command to resume")
             sys.exit(128 + signal_number)
-        report.write_results(finetune_run, caveats, describe_camera(training_set.options.pds))
+        report.write_results(finetune_run, caveats, shared.describe_camera(training_set.options.pds))
     report.print_summary(finetune_run, caveats)

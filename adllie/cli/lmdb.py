@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adllie import console
-from adllie.argument_types import parse_non_negative_int, parse_path
+from adllie.cli.argument_types import parse_non_negative_int, parse_path
 from adllie_arch.errors import UserError, format_truncated_list
 
 if TYPE_CHECKING:

@@ -9,14 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from adllie import console
-from adllie.argument_types import parse_non_negative_float, parse_path, parse_positive_int, parse_size
-from adllie.cli.shared_arguments import (
-    add_device_argument,
-    add_import_argument,
-    add_settings_argument,
-    open_command_network,
-    split_weight_files,
-)
+from adllie.cli import shared_arguments as shared
+from adllie.cli.argument_types import parse_non_negative_float, parse_path, parse_positive_int, parse_size
 from adllie_arch.errors import UserError
 
 if TYPE_CHECKING:
@@ -51,7 +45,7 @@ def _open_source(source: str, settings: Settings) -> Backbone:
     if not _is_option_file(source):
         if source.isidentifier() and source not in MODEL_NAMES and not Path(source).exists():
             return _build_network({"type": source}, settings)
-        return open_command_network(split_weight_files(source), settings)
+        return shared.open_command_network(shared.split_weight_files(source), settings)
     path = find_option_file(parse_path(source))
     if not path.is_file():
         raise UserError(f"there is no option file {path}: check the path")
@@ -92,9 +86,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--fast", action="store_true", help="time the optimizations of train.fast; on a GPU, compiling takes minutes")
     add("--json", action="store_true", dest="as_json", help="print JSON instead of the table")
-    add_settings_argument(parser)
-    add_import_argument(parser)
-    add_device_argument(parser)
+    shared.add_settings_argument(parser)
+    shared.add_import_argument(parser)
+    shared.add_device_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from adllie import console
-from adllie.argument_types import parse_metric_weights, parse_non_negative_int, parse_path
+from adllie.cli.argument_types import parse_metric_weights, parse_non_negative_int, parse_path
 from adllie.cli.shared_arguments import add_device_argument, build_from_arguments, check_new_file
 from adllie_arch.errors import UserError, format_truncated_list
 

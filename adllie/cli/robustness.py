@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from adllie import argument_types as types
 from adllie import console
+from adllie.cli import argument_types as types
 from adllie.cli import shared_arguments as shared
 from adllie_arch.errors import UserError
 from adllie_model.metrics.registry import build_metrics

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from adllie import console
-from adllie.argument_types import (
+from adllie.cli.argument_types import (
     parse_metric_names,
     parse_metric_weights,
     parse_path,
@@ -48,7 +48,7 @@ def add_settings_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def add_import_argument(parser: argparse.ArgumentParser) -> None:
-    """Declare --import. `cli.parser.main` imports the modules before the command runs."""
+    """Declare --import. `cli.main` imports the modules before the command runs."""
     parser.add_argument(
         "--import",
         action="append",

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from adllie import console
-from adllie.argument_types import parse_metric_names, parse_path, parse_positive_int
+from adllie.cli.argument_types import parse_metric_names, parse_path, parse_positive_int
 from adllie.cli.shared_arguments import add_import_argument
 from adllie_arch.errors import UserError
 from adllie_model.metrics.registry import build_metrics, get_metric_options

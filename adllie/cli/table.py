@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from adllie import argument_types as types
 from adllie import console
+from adllie.cli import argument_types as types
 from adllie.cli.shared_arguments import build_from_arguments
 from adllie_arch.errors import UserError
 from adllie_model.metrics.registry import build_metrics, get_metric_options

@@ -2,7 +2,7 @@
 
 import argparse
 
-from adllie.argument_types import parse_path
+from adllie.cli.argument_types import parse_path
 from adllie.cli.shared_arguments import add_import_argument
 
 

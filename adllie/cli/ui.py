@@ -6,14 +6,8 @@ import threading
 import webbrowser
 
 from adllie import console
-from adllie.argument_types import make_number_parser, parse_non_negative_float
-from adllie.cli.shared_arguments import (
-    add_device_argument,
-    add_import_argument,
-    add_settings_argument,
-    add_weights_argument,
-    open_command_network,
-)
+from adllie.cli import shared_arguments as shared
+from adllie.cli.argument_types import make_number_parser, parse_non_negative_float
 from adllie_arch.errors import UserError, require_extra
 
 
@@ -25,10 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="on 127.0.0.1; default: 7860, or else any free port",
     )
     parser.add_argument("--open", action="store_true", dest="open_browser", help="open the page in the default browser")
-    add_weights_argument(parser)
-    add_import_argument(parser)
-    add_settings_argument(parser)
-    add_device_argument(parser)
+    shared.add_weights_argument(parser)
+    shared.add_import_argument(parser)
+    shared.add_settings_argument(parser)
+    shared.add_device_argument(parser)
     parser.add_argument("--memory", type=parse_non_negative_float, metavar="GB", help="memory budget of the network")
 
 
@@ -41,7 +35,9 @@ def run(arguments: argparse.Namespace) -> None:
     from adllie.ui.server import HOST, open_listener, run_server
 
     with open_listener(arguments.port) as listener:
-        engine = Engine(open_command_network(arguments.weights, arguments.settings), arguments.device, arguments.memory)
+        engine = Engine(
+            shared.open_command_network(arguments.weights, arguments.settings), arguments.device, arguments.memory
+        )
         url = f"http://{HOST}:{listener.getsockname()[1]}/"
         try:
             with open_library(engine) as library, run_server(library, listener) as server_thread:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from adllie.cli.parser import main
+from adllie.cli import main
 from adllie.experiments.jobs import compute_content_digest, compute_fingerprint
 from adllie_arch import registry
 from adllie_arch.errors import UserError

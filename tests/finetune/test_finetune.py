@@ -15,7 +15,7 @@ from PIL import Image
 from scipy import ndimage
 from torch import nn
 
-from adllie.cli.parser import main
+from adllie.cli import main
 from adllie.finetune.alignment import measure_shift
 from adllie.finetune.recipe import RESTORATION_PDS, FinetuneSettings, choose_training_config, list_validation_steps
 from adllie.finetune.run import OutputDirectory, find_best_validation

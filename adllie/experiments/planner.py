@@ -171,8 +171,8 @@ def run_plan(plan: Sequence[PlannedRow], directory: Path) -> Iterator[None]:
     """
     tests_by_seed = zip(*(item.tests.values() for item in plan), strict=True)
     jobs = list({job.name: job for tests in tests_by_seed for job in tests}.values())
-    finished_count = sum(job.output_path.exists() for job in jobs)
-    logging.getLogger(__name__).info(f"{finished_count} of {len(jobs)} runs have finished, in {directory}")
+    counts = f"{sum(job.output_path.exists() for job in jobs)} of {len(jobs)}"
+    logging.getLogger(__name__).info(f"{counts} runs have finished, in {jobs[0].output_directory}")
     failed_names = run_jobs(jobs, directory / "options")
     yield
     if failed_names:

@@ -7,8 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from adllie_arch.defence.defend import defend
-    from adllie_arch.defence.defended import Defended
+    from adllie_arch.defence.defend import Defended, defend
     from adllie_arch.loading import load_network
     from adllie_arch.networks import NETWORKS
     from adllie_arch.networks.cwnet import CWNet, CWNetPlus
@@ -52,7 +51,7 @@ __all__ = [
     "register_network",
 ]
 _MODULES_BY_NAME = {
-    "Defended": "defence.defended",
+    "Defended": "defence.defend",
     "NETWORKS": "networks",
     "build_network": "registry",
     "defend": "defence.defend",

@@ -20,7 +20,7 @@ from adllie_arch.checkpoint import (
     read_checkpoint,
 )
 from adllie_arch.checkpoint_file import read_file
-from adllie_arch.defence.defended import Defended
+from adllie_arch.defence.defend import Defended
 from adllie_arch.errors import UserError, format_truncated_list, summarize_error
 from adllie_arch.registry import UnregisteredNetworkError, build_network, get_network_factories, get_user_factories
 from adllie_arch.spandrel_networks import detect_spandrel_network, is_spandrel_installed

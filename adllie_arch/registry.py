@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from adllie_arch.backbone import Backbone
-from adllie_arch.defence.defended import Defended, as_backbone
+from adllie_arch.defence.defend import Defended, as_backbone
 from adllie_arch.errors import UserError, summarize_error
 from adllie_arch.networks import NETWORKS
 from adllie_arch.spandrel_networks import SPANDREL_TYPE, build_spandrel_network

@@ -1,13 +1,199 @@
-"""Adds the defence to a module that is already built, for a user's own training loop."""
+"""Adapts a third-party module to the `Backbone` interface, and adds the defence to it."""
 
-from collections.abc import Sequence
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from adllie_arch.defence.defended import Defended
-from adllie_arch.errors import UserError
-from adllie_arch.foreign_module import copy_module, get_float_parameter
+from adllie_arch.backbone import Backbone, Outputs, Site, check_rgb_channels
+from adllie_arch.defence.plus import Plus
+from adllie_arch.errors import UserError, format_truncated_list, summarize_error
+from adllie_arch.foreign_module import (
+    PROBE_ERRORS,
+    call_module,
+    copy_module,
+    find_min_size,
+    find_size_multiple,
+    get_float_parameter,
+    is_rgb_batch,
+)
+
+_PROBE_SIZE = 64
+_MAX_LISTED_SITES = 40
+
+
+def _strip_wrapper_prefix(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+    entries = {key: state.pop(key) for key in list(state) if key.startswith(prefix + "network.")}
+    state.update({prefix + key.removeprefix(prefix + "network."): value for key, value in entries.items()})
+
+
+def _add_wrapper_prefix(module: nn.Module, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+    keys = [key for key in state if key.startswith(prefix) and not key.startswith(prefix + "defence.")]
+    entries = {key: state.pop(key) for key in keys}
+    state.update({prefix + "network." + key.removeprefix(prefix): value for key, value in entries.items()})
+
+
+class Wrapped(Backbone):
+    """Wraps any RGB-to-RGB module as a backbone that keeps the module's own state-dict keys."""
+
+    is_third_party = True
+
+    def __init__(
+        self,
+        network: nn.Module,
+        sites: Sequence[str] | str = (),
+        bottleneck: Sequence[str] | str = (),
+        size_multiple: int | None = None,
+        output: int | str | None = None,
+    ) -> None:
+        """`sites` get both experts and `bottleneck` the Gaussian one, each on the output of the named submodule.
+
+        `size_multiple` defaults to the module's attribute of that name, or else is probed. `output` is the index or key
+        of the result in a list or dict; the default is the attribute `main_output`, or else the largest RGB tensor.
+        """
+        super().__init__()
+        if "defence" in dict(network.named_children()):
+            raise UserError(
+                f"{type(network).__name__} has a submodule named 'defence', which checkpoints reserve for "
+                "adllie's defence: rename it, or pass the plain network"
+            )
+        self.network, self._main_output = network, output
+        declared = None if isinstance(network, Backbone) else network  # a Backbone pads its own input
+        size_multiple = getattr(declared, "size_multiple", None) if size_multiple is None else size_multiple
+        if size_multiple is not None and size_multiple < 1:
+            raise UserError(f"size_multiple must be at least 1, got {size_multiple}")
+        with self._use_probe_mode():
+            self.size_multiple = size_multiple or find_size_multiple(network, self._compute_probe_result)
+            self.min_size = self.size_multiple
+            if declared is not None:
+                self.min_size = find_min_size(network, self._compute_probe_result, self.size_multiple)
+            probe_image = self.pad(self._make_probe_image(_PROBE_SIZE))
+            self._channels = self._probe_network(probe_image)
+            self._side_scales = self._probe_side_outputs(probe_image)
+        self.register_state_dict_post_hook(_strip_wrapper_prefix)
+        self.register_load_state_dict_pre_hook(_add_wrapper_prefix)
+        self._sites: list[Site] = []
+        for names, is_bottleneck in ((bottleneck, True), (sites, False)):
+            for name in [names] if isinstance(names, str) else names:
+                if name not in self._channels:
+                    raise UserError(f"'{name}' is not a site of this network: {self._format_valid_sites()}")
+                self._sites.append(Site(f"network.{name}", self._channels[name], is_bottleneck))
+
+    def _format_valid_sites(self) -> str:
+        """A large network has thousands, so the outermost modules come first."""
+        names = sorted(self._channels, key=lambda name: name.count("."))
+        entries = (f"{name} ({self._channels[name]} channels)" for name in names)
+        return "choose from " + format_truncated_list(entries, _MAX_LISTED_SITES)
+
+    @contextlib.contextmanager
+    def _use_probe_mode(self) -> Iterator[None]:
+        training_modes = {module: module.training for module in self.network.modules()}
+        try:
+            with torch.no_grad(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # a reentrant checkpoint
+                self.network.eval()
+                yield
+        finally:
+            for module, mode in training_modes.items():
+                module.training = mode
+
+    def _make_probe_image(self, side: int) -> Tensor:
+        parameter = get_float_parameter(self.network)
+        return torch.full((1, 3, side, side), 0.5, dtype=parameter.dtype, device=parameter.device)
+
+    def _compute_probe_result(self, side: int) -> Tensor:
+        return self._call_network(self._make_probe_image(side))["image"]
+
+    def _call_network(self, image: Tensor) -> Outputs:
+        return call_module(self.network, image, self._main_output, warn=True)
+
+    def _probe_side_outputs(self, image: Tensor) -> dict[str, tuple[float, ...]]:
+        """Return the height and width of each RGB side output in training, relative to the result's."""
+        for module in self.network.modules():  # a layer with buffers, such as BatchNorm, would update them
+            module.training = module is self.network or not list(module.buffers(recurse=False))
+        try:
+            with torch.random.fork_rng([]):  # dropout must not change the initial weights of later layers
+                outputs = self._call_network(image)
+        except PROBE_ERRORS:  # a network for inference only
+            return {}
+        height, width = outputs.pop("image").shape[-2:]
+        return {
+            name: (output.shape[2] / height, output.shape[3] / width)
+            for name, output in outputs.items()
+            if is_rgb_batch(output)
+        }
+
+    def _probe_network(self, image: Tensor) -> dict[str, int]:
+        """Run once to set `scale`. Return the channel count of each submodule that outputs one feature map."""
+        shapes: dict[nn.Module, list[Any]] = {module: [] for module in self.network.modules()}
+
+        def record_shape(module: nn.Module, inputs: Any, output: Any) -> None:
+            shapes[module].append(output.shape if isinstance(output, Tensor) else ())
+
+        hooks = [module.register_forward_hook(record_shape) for module in shapes]
+        try:
+            output = self._call_network(image)["image"]
+        except UserError:
+            raise
+        except PROBE_ERRORS as error:
+            raise UserError(
+                f"{type(self.network).__name__} fails on a {image.shape[-1]}x{image.shape[-1]} RGB image "
+                f"({summarize_error(error)}): use a network that takes one tensor of 3 channels"
+            ) from error
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if output.ndim != 4:
+            raise UserError(f"{type(self.network).__name__} returns shape {tuple(output.shape)}: return (B, 3, H, W)")
+        check_rgb_channels((3, output.shape[1]), type(self.network).__name__)
+        self.scale = output.shape[-1] // image.shape[-1]
+        single_call_shapes = {
+            name: shapes[module][0] for name, module in self.network.named_modules() if len(shapes[module]) == 1
+        }
+        return {name: shape[1] for name, shape in single_call_shapes.items() if name and len(shape) == 4}
+
+    def restore(self, image: Tensor) -> Outputs:
+        return call_module(self.network, image, self._main_output)
+
+    def side_targets(self, image: Tensor, reference: Tensor) -> Outputs:
+        """Return the reference at each RGB side output's size, for deep supervision."""
+        height, width = (self.scale * side for side in image.shape[-2:])
+        sizes = {
+            name: (max(round(height * row_scale), 1), max(round(width * column_scale), 1))
+            for name, (row_scale, column_scale) in self._side_scales.items()
+        }
+        return {name: F.interpolate(reference, size, mode="area") for name, size in sizes.items()}
+
+    def sites(self) -> list[Site]:
+        return self._sites
+
+
+def as_backbone(module: nn.Module) -> Backbone:
+    """Return `module` if it is a `Backbone`, and otherwise a wrapper that shares its weights."""
+    return module if isinstance(module, Backbone) else Wrapped(module)
+
+
+class Defended(Plus, Wrapped):
+    """`Defended(network, sites=["up1", "up2"], bottleneck="down2")` is the Plus form of any network.
+
+    It also takes `size_multiple`, `output`, and the keywords of `Plus`.
+    """
+
+    def restore(self, image: Tensor) -> Outputs:
+        may_train = self.training and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if may_train and not image.requires_grad and not next(self.network.parameters(), image).requires_grad:
+            # After frozen layers, a reentrant checkpoint would have no input that requires a gradient.
+            image = image.detach().requires_grad_().clone()
+        return super().restore(image)
+
+    def sites(self) -> list[Site]:
+        if not self._sites:
+            raise UserError(f"Defended needs at least one name under sites or bottleneck: {self._format_valid_sites()}")
+        return self._sites
 
 
 def defend(

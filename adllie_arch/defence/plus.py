@@ -11,9 +11,14 @@ from torch import Tensor, nn
 
 from adllie_arch.backbone import Backbone, Outputs, Site
 from adllie_arch.cpu.dispatch import disable_patching_if_hooked
-from adllie_arch.defence.cell_predictor import CellPredictor
 from adllie_arch.defence.experts import DAMoE
-from adllie_arch.defence.predictor import ConstantEstimate, NoisePredictor, estimate_in_tiles, unit_to_noise
+from adllie_arch.defence.predictor import (
+    CellPredictor,
+    ConstantEstimate,
+    NoisePredictor,
+    estimate_in_tiles,
+    unit_to_noise,
+)
 from adllie_arch.defence.routing import apply_block_hook, run_with_blocks
 from adllie_arch.errors import UserError, suggest_alternative
 from adllie_arch.exposure import Meter, Refinement, apply_gain, compute_exposure_loss, sample_pixels

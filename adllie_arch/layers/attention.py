@@ -67,12 +67,6 @@ def apply_channel_attention(
     return mix_channels(values, matrix, projection.bias)
 
 
-def apply_gelu_gate(features: Tensor) -> Tensor:
-    """Gate the second half of the channels by the first."""
-    gate, values = features.chunk(2, 1)
-    return F.gelu(gate) * values
-
-
 class GatedFeedForward(nn.Module):
     """Restormer's feed-forward block."""
 

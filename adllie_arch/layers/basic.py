@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from adllie_arch.cpu.patches import concat_and_apply
 from adllie_arch.precision import float32
 
 LUMA_WEIGHTS = (0.299, 0.587, 0.114)
@@ -106,3 +107,36 @@ class ResidualBlock(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return features + self.conv2(F.relu(self.conv1(features)))
+
+
+class ShuffleUp(nn.Conv2d):
+    """Concatenates a map with its skip connection and upsamples by 2: 3x3 convolution, pixel shuffle, leaky ReLU."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(2 * channels, 4 * channels, 3, padding=1)
+
+    def forward(self, features: Tensor, skip: Tensor) -> Tensor:  # type: ignore[override]
+        # With the filters sorted by subpixel, the shuffle moves runs of whole pixels instead of single values.
+        assert self.bias is not None
+        weight, bias = (part.unflatten(0, (-1, 4)).transpose(0, 1).flatten(0, 1) for part in (self.weight, self.bias))
+
+        def upsample_patch(concatenated: Tensor) -> Tensor:
+            packed = F.leaky_relu_(F.conv2d(concatenated, weight, bias, padding=1), 0.1)
+            batch, _, height, width = packed.shape
+            rows = packed.permute(0, 2, 3, 1).unflatten(3, (2, -1)).transpose(2, 3)
+            return rows.reshape(batch, 2 * height, 2 * width, -1).permute(0, 3, 1, 2)
+
+        return concat_and_apply(upsample_patch, features, skip, halo=1)
+
+
+class Excitation(nn.Module):
+    """Squeeze and excitation with a residual: maps the (B, C, 1, 1) channel means to gains between 1 and 2."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        hidden = channels // 4
+        # Index 0 is upstream's pooling layer. Callers pass the means, which DMFourLLIE reads from the DC bin.
+        self.fc = nn.Sequential(nn.Identity(), conv(channels, hidden, 1), nn.ReLU(), conv(hidden, channels, 1))
+
+    def forward(self, means: Tensor) -> Tensor:
+        return 1 + self.fc(means).sigmoid()

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adllie_arch.backbone import Backbone, Outputs, Site, pad_to_multiple
-from adllie_arch.cpu.bands import apply_in_bands
-from adllie_arch.cpu.patches import concat_and_apply
+from adllie_arch.cpu.patches import apply_in_bands, concat_and_apply
 from adllie_arch.defence.plus import Plus
 from adllie_arch.layers.basic import (
     Float32Conv,
     ResidualBlock,
+    ShuffleUp,
     apply_leaky_relu,
     build_named_sequence,
     compute_luma,
@@ -21,9 +21,7 @@ from adllie_arch.layers.basic import (
     gaussian_blur,
 )
 from adllie_arch.layers.fft import expand_half_spectrum, irfft2, rfft2, to_polar
-from adllie_arch.layers.fourier import FourierBlock, FrequencyUnit
-from adllie_arch.layers.pointwise import Pointwise, apply_pointwise
-from adllie_arch.layers.shuffle import ShuffleUp
+from adllie_arch.layers.fourier import FourierBlock, FrequencyUnit, Pointwise, apply_pointwise
 from adllie_arch.precision import float32
 
 

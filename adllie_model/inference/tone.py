@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from adllie_arch import tone_mapping
-from adllie_arch.cpu.workers import run_tasks
+from adllie_arch.cpu.patches import run_tasks
 from adllie_arch.errors import UserError
 from adllie_arch.tone_mapping.controls import DEFAULT_CONTROLS, ToneControls
 from adllie_model.inference.forward import use_precision

@@ -3,8 +3,15 @@
 from adllie_model.losses.amd import AMDLoss
 from adllie_model.losses.consistency import NoiseConsistencyLoss
 from adllie_model.losses.contrast import CausalContrastLoss
-from adllie_model.losses.reconstruction import AmplitudeLoss, ChromaLoss, FFTLoss, PSNRLoss, SSIMLoss, VGGLoss
-from adllie_model.losses.relative import RelativeLoss
+from adllie_model.losses.reconstruction import (
+    AmplitudeLoss,
+    ChromaLoss,
+    FFTLoss,
+    PSNRLoss,
+    RelativeLoss,
+    SSIMLoss,
+    VGGLoss,
+)
 
 __all__ = [
     "AMDLoss",

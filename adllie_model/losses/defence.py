@@ -9,7 +9,7 @@ from adllie_arch.errors import UserError
 from adllie_arch.precision import promote_to_float32
 from adllie_model.losses.amd import AMDLoss
 from adllie_model.losses.consistency import NoiseConsistencyLoss
-from adllie_model.losses.relative import compute_display_gain
+from adllie_model.losses.reconstruction import compute_display_gain
 from adllie_model.options import Count, validate_value
 from adllie_model.pds import PDS, AttackParameters
 from adllie_model.pds.sampling import create_generator

@@ -1,5 +1,6 @@
-"""Losses between a prediction and its target, both (B, C, H, W)."""
+"""Losses between a prediction and its target, both (B, C, H, W), and the adapter of other losses to that call."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
@@ -8,11 +9,15 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from adllie_arch.backbone import pad_to_multiple
+from adllie_arch.errors import UserError
+from adllie_arch.exposure import TYPICAL_MEAN
 from adllie_arch.layers.basic import compute_luma, gaussian_blur
 from adllie_arch.layers.fft import rfft2, to_polar
+from adllie_arch.networks.night_unet import CELL_SIZE, compute_local_mean, compute_local_scale
 from adllie_arch.precision import float32
 from adllie_model.losses.vgg import VGGFeatures, VGGName, compute_feature_distance
-from adllie_model.options import NonNegative
+from adllie_model.options import NonNegative, Positive
 
 
 class _WeightedLoss(nn.Module):
@@ -108,3 +113,58 @@ class VGGLoss(nn.Module):
             for weight, first, second in zip(self.layer_weights, self.vgg(prediction), self.vgg(target), strict=True)
         ]
         return torch.stack(terms).sum()
+
+
+def compute_display_gain(target: Tensor) -> Tensor:
+    """Return the (B, 1, H, W) gain, at least 1, that would bring each region of `target` to a normal exposure."""
+    scale = compute_local_scale(compute_local_mean(pad_to_multiple(target, CELL_SIZE)))
+    return (TYPICAL_MEAN / scale[..., : target.shape[2], : target.shape[3]]).clamp_min(1)
+
+
+class RelativeLoss(nn.Module):
+    """log(1 + e / floor), where e is an image's RMS error after `compute_display_gain`.
+
+    The gain gives shadows the weight that they have after tone mapping. The logarithm balances clean and noisy images.
+    """
+
+    def __init__(self, loss_weight: NonNegative = 1.0, floor: Positive = 0.007) -> None:
+        super().__init__()
+        self.loss_weight, self.floor = float(loss_weight), float(floor)
+
+    @float32
+    def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        difference = (output - target) * compute_display_gain(target)
+        errors = (difference.square().mean((1, 2, 3)) + 1e-8).sqrt()
+        return self.loss_weight * torch.log1p(errors / self.floor).mean()
+
+
+class PredictionLoss(nn.Module):
+    """Calls a loss that takes no target, such as total variation."""
+
+    def __init__(self, loss: nn.Module) -> None:
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return self.loss(prediction)
+
+
+def adapt_loss(loss: nn.Module) -> nn.Module:
+    """Return `loss` as a function of (prediction, target). Raises UserError if it requires other arguments."""
+    name, function = type(loss).__name__, getattr(loss, "forward", loss)
+    if not callable(function):
+        raise UserError(f"{name} is not callable: register a module whose forward takes (prediction, target)")
+    batch_keys = getattr(loss, "batch_keys", ())
+    parameters = {key: value for key, value in inspect.signature(function).parameters.items() if key not in batch_keys}
+    if "target_is_real" in parameters:
+        raise UserError(f"{name} needs a discriminator, which ADLLIEModel does not train: remove it, or use SRGANModel")
+    signature = inspect.Signature(list(parameters.values()))
+    # The second parameter of BasicSR's WeightedTVLoss is an optional weight map, not a target.
+    takes_weight_map = list(parameters)[1:2] in (["weight"], ["mask"])
+    for argument_count in (1,) if takes_weight_map else (2, 1):
+        try:
+            signature.bind(*[None] * argument_count)
+        except TypeError:
+            continue
+        return loss if argument_count == 2 else PredictionLoss(loss)
+    raise UserError(f"{name} takes ({', '.join(parameters)}): use a loss of (prediction, target) or (prediction)")

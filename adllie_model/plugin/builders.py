@@ -12,7 +12,7 @@ from adllie_arch import registry as network_registry
 from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError, suggest_alternative, summarize_error
 from adllie_model.losses import AMDLoss, NoiseConsistencyLoss
-from adllie_model.losses.adapter import adapt_loss
+from adllie_model.losses.reconstruction import adapt_loss
 from adllie_model.options import (
     Count,
     Fraction,

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from adllie_arch.networks.cwnet.wavelet_conv import WaveletConv, _decompose_bands
+from adllie_arch.networks.cwnet import WaveletConv, _decompose_bands
 
 
 def test_stored_filters_match_computed_transform():

@@ -10,7 +10,7 @@ from torch import nn
 
 import adllie
 from adllie_arch import Defended, FourLLIE, FourLLIEPlus, build_network, load_network, register_network
-from adllie_arch.defence.defended import as_backbone
+from adllie_arch.defence.defend import as_backbone
 from adllie_arch.errors import UserError
 from adllie_arch.loading import get_network_config
 from tests.arch.fill import fill_weights, make_dark_batch

@@ -7,13 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adllie_arch import FDN, DMFourLLIE, FourLLIE
-from adllie_arch.cpu import bands, patches
-from adllie_arch.layers.basic import conv
-from adllie_arch.layers.pointwise import apply_pointwise
-from adllie_arch.layers.shuffle import ShuffleUp
-from adllie_arch.networks.dmfourllie.head import apply_conv_pair
-from adllie_arch.networks.fdn import block_fft
-from adllie_arch.networks.fdn.blocks import GatedProjection
+from adllie_arch.cpu import patches
+from adllie_arch.layers.basic import ShuffleUp, conv
+from adllie_arch.layers.fourier import apply_pointwise
+from adllie_arch.networks.dmfourllie.second_stage import apply_conv_pair
+from adllie_arch.networks.fdn import fdformer
+from adllie_arch.networks.fdn.fdformer import GatedProjection
 from tests.arch.fill import fill_weights, make_dark_batch
 
 NETWORKS = {
@@ -27,7 +26,7 @@ NETWORKS = {
 @pytest.fixture(autouse=True, scope="module")
 def small_windows():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bands, "BAND_ELEMENTS", 2000)
+        patch.setattr(patches, "BAND_ELEMENTS", 2000)
         patch.setattr(patches, "PATCH_ELEMENTS", 64)
         patch.setattr(patches, "_SIDE_PER_HALO", 2)
         patch.setattr(patches, "_MIN_PATCH_SIDE", 12)
@@ -61,7 +60,7 @@ def test_bands_start_on_multiples_and_match_full_computation(height, multiple, w
         assert row[:, :, output_rows].min() % multiple == 0
         return F.avg_pool2d(band, 5, 1, 2)[:, :, output_rows], row[:, :, output_rows]
 
-    actual = bands.apply_in_bands(pool_band, features, row, halo=2, multiple=multiple)
+    actual = patches.apply_in_bands(pool_band, features, row, halo=2, multiple=multiple)
     torch.testing.assert_close(actual, (F.avg_pool2d(features, 5, 1, 2), row))
 
 
@@ -103,11 +102,11 @@ def test_gate_matches_grouped_convolution_at_odd_and_even_widths(width):
 
 def test_tile_matrices_match_fft_and_keep_real_bins_exactly_real():
     features = make_noise(2, 3, 16, 24)
-    tiles, (forward, inverse) = block_fft.to_tiles(features), block_fft.compute_dft_matrices(features)
-    assert torch.equal(block_fft.from_tiles(tiles), features)
-    spectrum = block_fft.transform_tiles(tiles, forward).unflatten(1, (8, 5))
+    tiles, (forward, inverse) = fdformer.to_tiles(features), fdformer.compute_dft_matrices(features)
+    assert torch.equal(fdformer.from_tiles(tiles), features)
+    spectrum = fdformer.transform_tiles(tiles, forward).unflatten(1, (8, 5))
     torch.testing.assert_close(torch.complex(*spectrum), torch.fft.rfft2(tiles, dim=(0, 1)))
     assert not spectrum[1, ::4, ::4].any()
     modified = make_noise(*spectrum.shape, seed=1)  # not Hermitian
     expected = torch.fft.irfft2(torch.complex(*modified), dim=(0, 1))
-    torch.testing.assert_close(block_fft.invert_tiles(modified.flatten(1, 2), inverse), expected)
+    torch.testing.assert_close(fdformer.invert_tiles(modified.flatten(1, 2), inverse), expected)

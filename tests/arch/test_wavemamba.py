@@ -1,7 +1,6 @@
 import torch
 
-from adllie_arch.networks.wavemamba import WaveMamba
-from adllie_arch.networks.wavemamba.high_band import match_channels
+from adllie_arch.networks.wavemamba import WaveMamba, match_channels
 
 
 def test_matching_copies_nearest_channels_and_propagates_their_gradient():

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from adllie_arch.cpu import patches
-from adllie_arch.cpu.workers import run_tasks
+from adllie_arch.cpu.patches import run_tasks
 from adllie_arch.defence.experts import DAMoE
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from adllie.cli import main
 from adllie_arch import RetinexFormer, RetinexFormerPlus
-from adllie_arch.defence.defended import as_backbone
+from adllie_arch.defence.defend import as_backbone
 from adllie_arch.errors import UserError
 from adllie_model.inference import profiling
 from adllie_model.inference.profiling import count_flops, count_parameters, measure_latency, profile_network

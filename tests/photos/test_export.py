@@ -7,7 +7,7 @@ import torch
 
 from adllie import enhance
 from adllie_arch import NETWORKS
-from adllie_arch.defence.defended import as_backbone
+from adllie_arch.defence.defend import as_backbone
 from adllie_arch.errors import UserError
 from adllie_arch.layers.fft import irfft2, rfft2
 from adllie_model.inference.onnx_export import export_network

@@ -7,7 +7,7 @@ import yaml
 from torch import nn
 
 from adllie_arch import Defended, FourLLIEPlus
-from adllie_arch.defence.defended import Wrapped
+from adllie_arch.defence.defend import Wrapped
 from adllie_model.losses import vgg
 from adllie_model.plugin import builders
 from adllie_model.runtime import acceleration

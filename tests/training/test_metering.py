@@ -3,8 +3,7 @@ import pytest
 import torch
 
 from adllie_arch import RetinexFormer, load_network
-from adllie_arch.defence.cell_predictor import CellPredictor
-from adllie_arch.defence.predictor import noise_to_unit
+from adllie_arch.defence.predictor import CellPredictor, noise_to_unit
 from adllie_arch.errors import UserError
 from adllie_arch.exposure import Meter, apply_gain, compute_exposure_loss
 from adllie_model.data.dataset import PDSPairedDataset

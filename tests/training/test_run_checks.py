@@ -8,7 +8,7 @@ from basicsr.losses.basic_loss import WeightedTVLoss
 from torch import nn
 
 from adllie_arch.errors import UserError
-from adllie_model.losses.adapter import adapt_loss
+from adllie_model.losses.reconstruction import adapt_loss
 from adllie_model.plugin import builders
 from adllie_model.training.step import seed_global_generators
 from tests.conftest import get_dataroots, load_checkpoint, write_pairs

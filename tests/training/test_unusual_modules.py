@@ -12,7 +12,7 @@ from torch import nn
 
 from adllie_arch import defend, load_network, register_network
 from adllie_arch.checkpoint import load_weights, read_state
-from adllie_arch.defence.defended import as_backbone
+from adllie_arch.defence.defend import as_backbone
 from adllie_arch.errors import UserError
 from adllie_arch.foreign_module import copy_module
 from adllie_model.inference.onnx_export import export_network

@@ -10,9 +10,8 @@ from adllie_arch.defence.plus import Plus
 from adllie_arch.errors import UserError
 from adllie_arch.layers.basic import compute_luma
 from adllie_arch.layers.fft import rfft2, to_polar
-from adllie_arch.layers.pointwise import Pointwise
-from adllie_arch.networks.dmfourllie.first_stage import FirstStage, Guides
-from adllie_arch.networks.dmfourllie.luminance import LuminanceNet
+from adllie_arch.layers.fourier import Pointwise
+from adllie_arch.networks.dmfourllie.first_stage import FirstStage, Guides, LuminanceNet
 from adllie_arch.networks.dmfourllie.second_stage import SecondStage
 from adllie_arch.regions import compile_region
 

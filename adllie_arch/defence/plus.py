@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from adllie_arch.backbone import Backbone, Outputs, Site
-from adllie_arch.cpu.dispatch import disable_patching_if_hooked
 from adllie_arch.defence.experts import DAMoE
+from adllie_arch.defence.metering import attach_meter
 from adllie_arch.defence.predictor import (
     CellPredictor,
     ConstantEstimate,
@@ -21,7 +21,6 @@ from adllie_arch.defence.predictor import (
 )
 from adllie_arch.defence.routing import apply_block_hook, run_with_blocks
 from adllie_arch.errors import UserError, suggest_alternative
-from adllie_arch.exposure import Meter, Refinement, apply_gain, compute_exposure_loss, sample_pixels
 
 PARTS = ("predictor", "gaussian", "poisson", "gate", "sft")  # the ablations of Table V
 Without = Sequence[str] | str | None
@@ -30,11 +29,9 @@ _PREDICTORS = {"paper": NoisePredictor, "cells": CellPredictor}
 
 
 class Defence(nn.Module):
-    """The noise predictor, one block for each site, and the meter if there is one."""
+    """The noise predictor, and one block for each site."""
 
-    def __init__(
-        self, sites: Sequence[Site], without: Without = None, predictor: Predictor = "paper", meter: bool = False
-    ) -> None:
+    def __init__(self, sites: Sequence[Site], without: Without = None, predictor: Predictor = "paper") -> None:
         super().__init__()
         self.without = {part.casefold() for part in ([without] if isinstance(without, str) else without or ())}
         if unknown := self.without.difference(PARTS):
@@ -48,8 +45,6 @@ class Defence(nn.Module):
         self.blocks = nn.ModuleList(
             DAMoE(site.channels, self.without | {"poisson"} if site.bottleneck else self.without) for site in sites
         )
-        self.meter = Meter() if meter else None
-        self.grade = Refinement() if meter else None
 
     def compute_gate_weights(self, estimate: Tensor) -> list[Tensor]:
         """Return the (B, 2) Gaussian and Poisson weights of each gated site."""
@@ -80,12 +75,12 @@ class Plus(Backbone):
         self, *args: Any, without: Without = None, predictor: Predictor = "paper", meter: bool = False, **options: Any
     ) -> None:
         super().__init__(*args, **options)
-        if meter and self.scale != 1:
-            raise UserError(f"meter requires a network of scale 1, got {self.scale}: remove meter")
         sites = self.sites()
-        self.defence = Defence(sites, without, predictor, meter)
+        self.defence = Defence(sites, without, predictor)
         for index, site in enumerate(sites):
             self.get_submodule(site.module).register_forward_hook(functools.partial(apply_block_hook, index))
+        if meter:
+            attach_meter(self)
 
     @property
     def predicts_noise(self) -> bool:
@@ -96,15 +91,11 @@ class Plus(Backbone):
         without = self.defence.without
         has_sft = without.isdisjoint({"poisson", "sft"})
         has_gate = without.isdisjoint({"poisson", "gaussian", "gate"})
-        return has_sft or has_gate or self.meters_exposure
+        return has_sft or has_gate
 
     @property
     def supports_low_consistency(self) -> bool:
         return not isinstance(self.defence.predictor, CellPredictor)
-
-    @property
-    def meters_exposure(self) -> bool:
-        return self.defence.meter is not None
 
     def estimate_noise(self, image: Tensor) -> Tensor:
         return self.defence.predictor(image)
@@ -122,47 +113,17 @@ class Plus(Backbone):
             summary[f"gate/{number}_gaussian"], summary[f"gate/{number}_poisson"] = weights.mean(0)
         return summary
 
-    def compute_auxiliary_losses(self, frame: Tensor, reference: Tensor, uniform: Tensor) -> tuple[Outputs, Outputs]:
-        losses, conditioning = super().compute_auxiliary_losses(frame, reference, uniform)
-        if self.defence.meter is None:
-            return losses, conditioning
-        reading, loss = compute_exposure_loss(self.defence.meter, frame, reference, uniform)
-        return {**losses, "l_exposure": loss}, {**conditioning, "reading": reading}
-
-    def preprocess_input(self, image: Tensor, conditioning: Outputs) -> Tensor:
-        return apply_gain(image, conditioning["reading"][:, 0]) if self.meters_exposure else image
-
     def get_unclipped_parameters(self) -> list[nn.Parameter]:
-        meter_parameters = self.defence.meter.parameters() if self.defence.meter else ()
-        return [*super().get_unclipped_parameters(), *self.defence.predictor.parameters(), *meter_parameters]
+        return [*super().get_unclipped_parameters(), *self.defence.predictor.parameters()]
 
     def compute_array_conditioning(self, pixels: np.ndarray, to_batch: Callable[[np.ndarray], Tensor]) -> Outputs:
-        conditioning = {}
-        if self.predicts_noise:
-            conditioning["estimate"] = estimate_in_tiles(self.defence.predictor, pixels, to_batch)
-        if self.defence.meter:
-            conditioning["reading"] = self.defence.meter(to_batch(sample_pixels(pixels)))
-        return conditioning
+        return {"estimate": estimate_in_tiles(self.defence.predictor, pixels, to_batch)} if self.predicts_noise else {}
 
     def compute_conditioning(self, image: Tensor) -> Outputs:
-        reading = {"reading": self.defence.meter(image)} if self.defence.meter else {}
-        return {"estimate": self.defence.predictor(image), **reading}
+        return {"estimate": self.defence.predictor(image)}
 
     def outputs(self, image: Tensor, **conditioning: Tensor) -> Outputs:
         estimate = conditioning.pop("estimate") if "estimate" in conditioning else self.defence.predictor(image)
-        outputs = run_with_blocks(
-            lambda: self._compute_outputs(image, estimate, conditioning), self.defence.blocks, estimate
-        )
+        compute_outputs = super().outputs
+        outputs = run_with_blocks(lambda: compute_outputs(image, **conditioning), self.defence.blocks, estimate)
         return {**outputs, "estimate": estimate, **self.describe_noise(estimate)} if self.predicts_noise else outputs
-
-    def _compute_outputs(self, image: Tensor, estimate: Tensor, conditioning: Outputs) -> Outputs:
-        meter, refinement = self.defence.meter, self.defence.grade
-        if meter is None or refinement is None:
-            return super().outputs(image, **conditioning)
-        reading = conditioning.pop("reading") if "reading" in conditioning else meter(image)
-        # Padded here, so that the refinement receives the same input as in an exported network.
-        brightened = self.pad(apply_gain(image, reading[:, 0]))
-        outputs = super().outputs(brightened, **conditioning)
-        with disable_patching_if_hooked(self, image):
-            refined = refinement(brightened, outputs["image"], reading, estimate)
-        return {**outputs, "image": refined[..., : image.shape[-2], : image.shape[-1]]}

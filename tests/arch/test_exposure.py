@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,8 +9,9 @@ from torch import nn
 
 from adllie_arch import NETWORKS, Defended, RetinexFormerPlus, load_network
 from adllie_arch.cpu import patches
+from adllie_arch.defence.metering import Refinement
 from adllie_arch.errors import UserError
-from adllie_arch.exposure import Meter, Refinement, apply_gain, sample_frame, solve_reading
+from adllie_arch.exposure import Meter, apply_gain, sample_frame, solve_reading
 from tests.arch.fill import fill_weights, make_dark_batch
 from tests.host.recipes import SMALL_NETWORK_OPTIONS
 
@@ -100,6 +104,15 @@ def test_meter_and_cell_predictor_are_inferred_from_state_dict(tmp_path):
     fill_weights(network.defence, 0.3)
     torch.save(network.state_dict(), tmp_path / "bare.pth")
     assert torch.equal(load_network(tmp_path / "bare.pth")(image), network(image))
+
+
+@torch.no_grad()
+def test_metered_network_survives_copying_and_leaves_its_class_unmetered():
+    network, image = build_metered_network(), make_dark_batch(1, 8, 8)
+    for duplicate in (copy.deepcopy(network), pickle.loads(pickle.dumps(network))):
+        assert isinstance(duplicate, RetinexFormerPlus)
+        assert torch.equal(duplicate(image), network(image))
+    assert not RetinexFormerPlus(n_feat=4).meters_exposure
 
 
 def test_invalid_plus_options_raise_user_error():

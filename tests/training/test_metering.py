@@ -137,4 +137,4 @@ def test_metered_run_enables_frames_and_accepts_plain_weights_only_for_training(
 def test_quoted_no_is_stored_as_false(opt, run_pipeline):
     opt["network_g"]["meter"] = "no"
     assert any("frames: False" in line for line in run_pipeline(opt))
-    assert load_network("experiments/run/models/net_g_latest.pth").defence.meter is None
+    assert not load_network("experiments/run/models/net_g_latest.pth").meters_exposure

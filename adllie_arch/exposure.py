@@ -1,24 +1,62 @@
-"""Predicts the gain that is applied to a metered network's input."""
+"""Sets an image's exposure from its whole frame, leaving noise and detail to the network. Not in the paper.
+
+A reading is (B, 4): the log gain, and the frame's mean R, G and B after that gain is applied.
+"""
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adllie_arch.exposure.tone_curve import (
-    TYPICAL_MEAN,
-    apply_gain,
-    compute_log_odds,
-    compute_reading,
-    compute_weighted_mean,
-    solve_gain,
-)
 from adllie_arch.precision import float32
 
+TYPICAL_MEAN = 0.45  # of a well-exposed photo
+_MAX_LOG_GAIN = 6.0  # raises 8-bit level 1 above mid-grey
+_NEWTON_STEPS = 8
 _FRAME_SIZE = 192  # pixels
 _BIN_COUNT = 8
 _DIM_MEAN = 0.22  # the mean level at which an untrained meter applies half of the correction
 _MAX_SUBJECT_MEAN = 0.68  # the limit on the mean of a photo's illuminated parts, after the gain
+_MAX_LOW_KEY_LOG_GAIN = 0.4  # a reference darkened by up to this log gain still counts as well exposed
+_DIMMING_RANGE = 0.25, 0.6
+
+
+def apply_gain(image: Tensor, log_gain: Tensor) -> Tensor:
+    """Multiply the odds x / (1 - x) of each value: shadows get the whole gain, and highlights roll off unclipped."""
+    gain, image = log_gain.exp()[:, None, None, None], image.clamp(0, 1)
+    return gain * image / (1 + (gain - 1) * image)
+
+
+def compute_log_odds(level: Tensor) -> Tensor:
+    level = level.clamp(1e-4, 1 - 1e-4)
+    return (level / (1 - level)).log()
+
+
+def compute_weighted_mean(values: Tensor, weights: Tensor | None) -> Tensor:
+    """Return the (B, C) spatial means of (B, C, H, W) `values`, under optional (B, 1, H, W) `weights`."""
+    return values.mean((2, 3)) if weights is None else (weights * values).mean((2, 3)) / weights.mean((2, 3))
+
+
+def solve_gain(frame: Tensor, target_mean: Tensor, weights: Tensor | None) -> Tensor:
+    """Return the log gain that raises each frame's mean to `target_mean`. It is never negative."""
+    log_gain = torch.zeros_like(target_mean)
+    for _ in range(_NEWTON_STEPS):  # on the log odds of the mean, which are nearly linear in the log gain
+        brightened = apply_gain(frame, log_gain.detach())
+        mean = compute_weighted_mean(brightened, weights).mean(1)
+        slope = compute_weighted_mean(brightened * (1 - brightened), weights).mean(1) / (mean * (1 - mean) + 1e-6)
+        step = (compute_log_odds(target_mean) - compute_log_odds(mean)) / slope.clamp_min(0.3)
+        log_gain = (log_gain.detach() + step).clamp(0, _MAX_LOG_GAIN)
+    return log_gain
+
+
+def compute_reading(frame: Tensor, log_gain: Tensor, weights: Tensor | None) -> Tensor:
+    return torch.cat([log_gain[:, None], compute_weighted_mean(apply_gain(frame, log_gain), weights)], 1)
+
+
+@float32
+def solve_reading(frame: Tensor, target_mean: Tensor) -> Tensor:
+    """Return the reading that raises each frame's mean to `target_mean`."""
+    return compute_reading(frame, solve_gain(frame, target_mean, None), None)
 
 
 def _compute_grid_indices(length: int, count: int, device: torch.device | None = None) -> Tensor:
@@ -78,3 +116,20 @@ class Meter(nn.Module):
         # Limit the gain, so that a black sky does not cause illuminated, unsaturated areas to be overexposed.
         max_log_gain = solve_gain(frame, torch.full_like(log_gain, _MAX_SUBJECT_MEAN), grey * (1 - grey) + 1e-9)
         return compute_reading(frame, torch.minimum(log_gain, max_log_gain), scene_mask)
+
+
+def compute_exposure_loss(meter: Meter, frame: Tensor, reference: Tensor, strength: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the reading that matches each frame's mean to its reference's, and the meter's loss.
+
+    Each reference yields two more examples, by a random (B, 1, 1, 1) `strength` in [0, 1]: a low-key version with
+    its highlights intact, whose mean must be kept, and a uniformly dimmed version, whose mean must be restored.
+    The network trains under the returned reading, so that it and the meter learn independently.
+    """
+    low_key = apply_gain(reference, -_MAX_LOW_KEY_LOG_GAIN * strength.flatten().square())
+    dimmed = reference * (_DIMMING_RANGE[0] + (_DIMMING_RANGE[1] - _DIMMING_RANGE[0]) * strength)
+    target_mean = torch.cat([reference, low_key, reference]).mean((1, 2, 3))
+    predicted_mean = meter.predict_mean(torch.cat([frame, low_key, dimmed]))
+    # Quadratic near zero, so that an ambiguous image gets an intermediate gain instead of either extreme.
+    errors = F.smooth_l1_loss(predicted_mean, target_mean, reduction="none", beta=0.1)
+    input_loss, low_key_loss, dimmed_loss = errors.view(3, -1).mean(1)
+    return solve_reading(frame, target_mean[: len(frame)]), input_loss + low_key_loss + 0.3 * dimmed_loss

@@ -11,7 +11,6 @@ from adllie_model.pds import PDS
 from adllie_model.pds.output_stage import OutputStage
 from adllie_model.pds.scene import Scene
 from adllie_model.runtime.acceleration import MIN_COMPILED_STEPS
-from adllie_model.training.builders import ObjectiveConfig, build_objective
 from adllie_model.training.config import OptimizerConfig, TrainingConfig
 from adllie_model.training.objective import LossTerm, Objective
 from adllie_model.training.schedule import CosineSchedule
@@ -89,4 +88,4 @@ def build_finetune_objective(network: Backbone) -> Objective:
         terms = {"l_pix": LossTerm(nn.L1Loss()), "l_ssim": LossTerm(SSIMLoss(0.5))}
     consistency = NoiseConsistencyLoss() if network.predicts_noise else None
     attack_probability = _ATTACK_PROBABILITY if network.has_defence else 0.0
-    return build_objective(ObjectiveConfig(terms, consistency, None, attack_probability), network)
+    return Objective(network, terms, consistency, None, attack_probability)

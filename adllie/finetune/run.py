@@ -41,8 +41,8 @@ from adllie_model.metrics.registry import build_metrics
 from adllie_model.runtime.acceleration import choose_tuning
 from adllie_model.runtime.progress import track_progress
 from adllie_model.training.batch import BatchPlanner
-from adllie_model.training.safety.guard import has_diverged
-from adllie_model.training.safety.shutdown import ShutdownHandler
+from adllie_model.training.guard import has_diverged
+from adllie_model.training.shutdown import ShutdownHandler
 from adllie_model.training.state import capture_state, restore_state
 from adllie_model.training.step import TrainingStep, seed_global_generators
 from adllie_model.training.weights import save_atomically, save_checkpoint

@@ -12,11 +12,10 @@ from torch.utils.data import Dataset
 
 from adllie_arch.errors import UserError
 from adllie_arch.exposure import sample_pixels
-from adllie_model.data.clean_photos import sample_photo_crop
-from adllie_model.data.matched_targets import match_exposure
 from adllie_model.data.options import DatasetOptions
 from adllie_model.data.pairing import ArrayOrTiledImage, PairedImages
 from adllie_model.data.source import SAMPLE_STREAM, Source, find_source_images
+from adllie_model.data.targets import match_exposure, sample_photo_crop
 from adllie_model.image_io.images import to_tensor
 from adllie_model.image_io.pixels import get_max_value
 from adllie_model.options import build_from_options

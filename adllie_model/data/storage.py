@@ -5,22 +5,26 @@ import copy
 import functools
 import os
 import re
+import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
+import cv2
 import lmdb
 import numpy as np
 
 from adllie_arch.errors import UserError, format_truncated_list
-from adllie_model.data.lmdb_environment import open_environment
 from adllie_model.data.text_lists import read_lines
-from adllie_model.data.thumbnails import make_thumbnail
 from adllie_model.data.tiled_image import TiledImage
 from adllie_model.image_io.discovery import is_ignored_file, list_files
 from adllie_model.image_io.images import ARRAY_SUFFIX, decode_array, decode_image, exceeds_unit_range, read_size
 from adllie_model.image_io.photo import SUFFIXES
 
+OPEN_LOCK = threading.RLock()
+_shared_environments: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 META_INFO_FILE, THUMBNAILS_FILE, TILES_FILE = "meta_info.txt", "thumbnails.npz", "tiles.bin"
 DATABASE_NAMES = ("lq.lmdb", "gt.lmdb")
 PARTIAL_DIRECTORY = ".partial"  # where a conversion writes until it is complete
@@ -30,6 +34,34 @@ _SID_DIRECTORY = re.compile(r"(short|long)_sid", re.IGNORECASE)
 _SAMPLED_ARRAY_COUNT = 32
 
 Entry = tuple[str, str]  # an image's name, which is its path without the suffix, and its address in the store
+
+
+def make_thumbnail(image: np.ndarray) -> np.ndarray:
+    """Return a (32, 48) uint8 grayscale version of an RGB image."""
+    gray = cv2.resize(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), (48, 32), interpolation=cv2.INTER_AREA)
+    return gray if gray.dtype == np.uint8 else (gray / 257).round().astype(np.uint8)
+
+
+def _identify_database(root: str | Path) -> tuple[int, int]:
+    """Unlike a path, the inode tells a rebuilt database from the one that a handle still maps."""
+    status = Path(root, "data.mdb").stat()
+    return status.st_dev, status.st_ino
+
+
+def share_environment(environment: Any) -> None:
+    """Read through this handle for as long as its owner keeps it."""
+    _shared_environments[_identify_database(environment.path())] = environment
+
+
+@contextlib.contextmanager
+def open_environment(root: Path) -> Iterator[Any]:
+    """Our own handle is closed at once: it would block other readers, and every page read through it stays resident."""
+    with OPEN_LOCK:
+        if (shared := _shared_environments.get(_identify_database(root))) is not None:
+            yield shared
+            return
+        with lmdb.open(str(root), readonly=True, lock=False) as environment:
+            yield environment
 
 
 def make_lmdb_key(name: str) -> str:

@@ -20,7 +20,7 @@ from adllie_arch.errors import UserError
 from adllie_model.data.dataset import PDSPairedDataset
 from adllie_model.plugin.builders import get_accumulation_steps
 from adllie_model.plugin.defaults import fill_defaults
-from adllie_model.training.safety.shutdown import ignore_signals_in_worker
+from adllie_model.training.shutdown import ignore_signals_in_worker
 
 
 class SequentialIndexSampler(Sampler[int]):

@@ -22,7 +22,7 @@ def normalize_local_rank_flag() -> None:
 
 
 def patch_init_dist() -> None:
-    """Use the gloo backend if there is no GPU."""
+    """Use the gloo backend if there is no GPU, and allow a second run in one process."""
     # Not at module level: importing BasicSR calls this function, which would not be defined yet.
     from basicsr.utils import options as basicsr_options
 
@@ -43,7 +43,8 @@ def patch_init_dist() -> None:
     basicsr_options.init_dist = init_dist
 
 
-def extend_timeout(*_: object) -> contextlib.AbstractContextManager[None]:
+def extend_timeout() -> contextlib.AbstractContextManager[None]:
+    """The other ranks wait while rank 0 validates, and NCCL would abort after ten minutes."""
     init_with_timeout = functools.partial(torch.distributed.init_process_group, timeout=_COLLECTIVE_TIMEOUT)
     return override_items(vars(torch.distributed), init_process_group=init_with_timeout)
 

@@ -1,13 +1,35 @@
-"""Runs adllie's setup immediately before and after BasicSR's `__init__`."""
+"""Runs adllie's setup immediately before and after BasicSR's `__init__`. No file of BasicSR is edited."""
 
+import contextlib
 import importlib.abc
+import importlib.util
 import sys
 import types
 import warnings
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from adllie_model.host.patches import Stage, apply_patches
+
+def _create_module(name: str, **attributes: Any) -> None:
+    module = sys.modules[name] = types.ModuleType(name)
+    vars(module).update(attributes)
+
+
+def _provide_functional_tensor() -> None:
+    """BasicSR 1.4.2 imports one function from this module, which torchvision 0.17 removed."""
+    name = "torchvision.transforms.functional_tensor"
+    with contextlib.suppress(Exception):  # a missing or broken torchvision must only fail a BasicSR that imports it
+        if name not in sys.modules and not importlib.util.find_spec(name):
+            from torchvision.transforms.functional import rgb_to_grayscale
+
+            _create_module(name, rgb_to_grayscale=rgb_to_grayscale)
+
+
+def _provide_version(package_directory: Path) -> None:
+    """Only installing BasicSR writes version.py, so a bare checkout cannot be imported."""
+    if not PathFinder.find_spec("version", [str(package_directory)]):
+        _create_module("basicsr.version", __version__="checkout", __gitsha__="unknown")
 
 
 def install_plugin() -> None:
@@ -35,6 +57,7 @@ class BasicSRLoader(importlib.abc.Loader):
     def exec_module(self, module: types.ModuleType) -> None:
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self.loader
-        apply_patches(Stage.BEFORE_IMPORT, Path(module.__file__ or "").parent)
+        _provide_functional_tensor()
+        _provide_version(Path(module.__file__ or "").parent)
         self.loader.exec_module(module)
         install_plugin()

@@ -94,7 +94,10 @@ def normalize_options(document: dict[str, Any], is_train: bool) -> dict[str, Any
 
 @contextlib.contextmanager
 def substitute_document(command_line: CommandLine, document: dict[str, Any]) -> Iterator[None]:
-    """Make BasicSR's parser use `document` as the file's content, and hide --force_yml from it."""
+    """Make BasicSR's parser use `document` as the file's content, and hide --force_yml from it.
+
+    It would run code from both, decode the file by the locale, and leave 1e-4 a string.
+    """
     argv = [sys.argv[0], "-opt", str(command_line.option_path), *command_line.other_args]
     opt = OrderedDict(document)  # BasicSR's own type. Unlike a dict, it supports the weak reference of `run_lock`.
     yaml_proxy = SimpleNamespace(**vars(yaml) | {"load": lambda *_, **__: opt})

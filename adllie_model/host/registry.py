@@ -13,7 +13,6 @@ import adllie_arch
 from adllie_model import losses
 from adllie_model.data.dataset import PDSPairedDataset
 from adllie_model.data.forks import FORK_DATASETS
-from adllie_model.host.patches import Stage, apply_patches
 from adllie_model.plugin.builders import build_defended
 from adllie_model.plugin.forks import ImageCleanModel
 from adllie_model.plugin.metrics import METRIC_FUNCTIONS
@@ -35,7 +34,7 @@ def _is_registered(registry: Any, name: str) -> bool:
     return name in registry or f"{name}_basicsr" in registry
 
 
-def add_fallback_lookup(registry: Any, components: dict[str, Any]) -> None:
+def _add_fallback_lookup(registry: Any, components: dict[str, Any]) -> None:
     """Make `registry.get` return one of `components` if nothing is registered under its name."""
     original_function = registry.get
 
@@ -47,8 +46,8 @@ def add_fallback_lookup(registry: Any, components: dict[str, Any]) -> None:
     registry.get, registry.fallback_entries = get_entry, components
 
 
-def allow_reregistration(registry: Any, components: dict[str, Any]) -> None:
-    """Let a later registration replace one of `components`."""
+def _allow_reregistration(registry: Any, components: dict[str, Any]) -> None:
+    """Let a later registration replace one of `components`. BasicSR asserts on a duplicate name."""
     original_function = registry._do_register
 
     def register_entry(name: str, *args: Any, **kwargs: Any) -> None:
@@ -65,4 +64,5 @@ def register_components() -> None:
         for name, entry in components.items():
             if _OWN_NAME_PATTERN.fullmatch(name) and not _is_registered(registry, name):
                 registry._do_register(name, entry)
-        apply_patches(Stage.REGISTRATION, registry, components)
+        _allow_reregistration(registry, components)
+        _add_fallback_lookup(registry, components)

@@ -19,12 +19,11 @@ from basicsr.utils import options as basicsr_options
 
 from adllie_arch.errors import UserError
 from adllie_arch.user_modules import import_user_modules, list_imported_modules
+from adllie_model.data.storage import OPEN_LOCK, share_environment
 from adllie_model.files import remove_partial_files
 from adllie_model.host import dataloader, distributed, image_names, messages, option_file, resume, run_setup
 from adllie_model.host.command_line import CommandLine, parse_command_line
 from adllie_model.host.detection import is_adllie_run, mentions_adllie_type
-from adllie_model.host.patches import Stage, apply_patches, apply_runner_patches, apply_temporary_patches
-from adllie_model.host.rollback import archive_stale_files
 from adllie_model.host.run_lock import list_output_directories, lock_output_directories
 from adllie_model.host.wandb_logger import start_wandb_run
 from adllie_model.option_files import resolve_imports
@@ -33,6 +32,23 @@ from adllie_model.overrides import override_items
 _is_adllie_command = contextvars.ContextVar("is_adllie_command", default=False)
 
 ParseResult = tuple[dict[str, Any], Any]  # the options and the parsed command line
+
+
+def _share_lmdb_handles() -> None:
+    """A stock dataset never closes its databases, and the lmdb package refuses to open one twice in a process."""
+    backend_class = getattr(sys.modules.get("basicsr.utils.file_client"), "LmdbBackend", None)
+    if backend_class is None:  # a fork without it
+        return
+    original_function = inspect.unwrap(backend_class.__init__)
+
+    @functools.wraps(original_function)
+    def open_and_share(self: Any, *args: Any, **kwargs: Any) -> None:
+        with OPEN_LOCK:
+            original_function(self, *args, **kwargs)
+            for environment in self._client.values():
+                share_environment(environment)
+
+    backend_class.__init__ = open_and_share
 
 
 def _replace_for_adllie_runs(runner_globals: dict[str, Any], name: str, replacement: Callable[..., Any]) -> None:
@@ -66,7 +82,7 @@ def _start_training(option_path: str, original_function: Any, opt: dict[str, Any
             directory.mkdir(parents=True, exist_ok=True)
             remove_partial_files(directory)
         if not opt["resumed"]["is_automatic"]:
-            archive_stale_files(opt["path"], state["iter"])
+            resume.archive_stale_files(opt["path"], state["iter"])
     return state
 
 
@@ -77,28 +93,25 @@ def _create_run_directory(original_function: Any, opt: dict[str, Any]) -> None:
     original_function(opt)
 
 
-def patch_directory_creation(runner_globals: dict[str, Any]) -> None:
-    _replace_for_adllie_runs(runner_globals, "make_exp_dirs", _create_run_directory)
-
-
-def patch_model_factory(runner_globals: dict[str, Any]) -> None:
-    _replace_for_adllie_runs(runner_globals, "build_model", image_names.build_model)
-
-
-def patch_wandb_logger(runner_globals: dict[str, Any], option_path: str) -> None:
-    _replace_for_adllie_runs(runner_globals, "init_wandb_logger", start_wandb_run)
-
-
-def patch_resume_loader(runner_globals: dict[str, Any], option_path: str) -> None:
-    _replace_for_adllie_runs(runner_globals, "load_resume_state", functools.partial(_start_training, option_path))
-
-
-def patch_dataloader_factory(runner_globals: dict[str, Any], option_path: str) -> None:
-    _replace_for_adllie_runs(runner_globals, "create_train_val_dataloader", dataloader.create_dataloaders)
-
-
-def patch_option_file_copy(runner_globals: dict[str, Any], option_path: str) -> None:
-    runner_globals["copy_opt_file"] = option_file.copy_option_file
+def _patch_runner_functions(runner_globals: dict[str, Any], option_path: str) -> None:
+    """Replace the functions that the script defines. A script of another project may lack some."""
+    replacements: dict[str, Callable[..., Any]] = {
+        # It renames a run directory even while another process is writing to it, to a name that may exist.
+        "make_exp_dirs": _create_run_directory,
+        "build_model": image_names.build_model,  # SRModel saves the results of a/0.png and b/0.png under one name
+        "init_wandb_logger": start_wandb_run,  # it calls wandb.util.generate_id, which wandb 0.32 lacks
+        # It requires a GPU, and searches another directory than it saves to. It is also the last call before an
+        # earlier run is renamed, so the options are validated there.
+        "load_resume_state": functools.partial(_start_training, option_path),
+        # It counts partial batches that the loader drops, and repeats the seeds of an epoch.
+        "create_train_val_dataloader": dataloader.create_dataloaders,
+    }
+    for name in replacements.keys() & runner_globals.keys():
+        _replace_for_adllie_runs(runner_globals, name, replacements[name])
+    if "get_root_logger" in runner_globals:
+        messages.patch_log_handler(runner_globals)
+    if "copy_opt_file" in runner_globals:  # it decodes by the locale, and fails on a resume from its own copy
+        runner_globals["copy_opt_file"] = option_file.copy_option_file
 
 
 def _read_document(command_line: CommandLine) -> dict[str, Any] | None:
@@ -122,7 +135,7 @@ def _parse_document(
     if modules := list_imported_modules():  # with those of --import, for the run's log
         document["imports"] = modules
     directories = {key: document["path"].pop(key, None) for key in ("experiments_root", "results_root")}
-    with apply_temporary_patches(Stage.OPTION_PARSING, command_line, document):
+    with option_file.substitute_document(command_line, document), distributed.extend_timeout():
         opt, args = original_function(root_path, is_train)
     opt["uses_adllie"] = True
     run_setup.apply_run_defaults(opt, root_path, directories["experiments_root" if is_train else "results_root"])
@@ -139,7 +152,8 @@ def check_run(option_path: Path) -> dict[str, Any]:
     return opt
 
 
-def patch_option_parser() -> None:
+def _patch_option_parser() -> None:
+    """It rejects --local-rank, and puts outputs beside BasicSR's package, often in site-packages."""
     original_function = inspect.unwrap(basicsr_options.parse_options)
 
     @functools.wraps(original_function)
@@ -149,11 +163,8 @@ def patch_option_parser() -> None:
         if (document := _read_document(command_line)) is None:
             return original_function(root_path, is_train)
         opt, args = _parse_document(original_function, command_line, document, root_path, is_train)
-        runner_globals = sys._getframe(1).f_globals
-        apply_runner_patches(Stage.RUN_START, runner_globals)
-        if is_train:
-            apply_runner_patches(Stage.TRAINING_START, runner_globals, args.opt)
-        else:
+        _patch_runner_functions(sys._getframe(1).f_globals, args.opt)
+        if not is_train:
             run_setup.validate_run(opt)
         return opt, args
 
@@ -166,7 +177,9 @@ def patch_runners() -> None:
     """Patch BasicSR's runners, unless this is a fork with another `parse_options` signature."""
     parser = getattr(basicsr_options, "parse_options", None)
     if parser and list(inspect.signature(parser).parameters) == ["root_path", "is_train"]:
-        apply_patches(Stage.AFTER_IMPORT)
+        _patch_option_parser()
+        distributed.patch_init_dist()
+        _share_lmdb_handles()
 
 
 def run_pipeline(runner: str, arguments: list[str]) -> None:

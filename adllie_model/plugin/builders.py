@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import torch
 from basicsr.utils.registry import ARCH_REGISTRY, LOSS_REGISTRY
 from torch import nn
 
@@ -25,7 +26,6 @@ from adllie_model.options import (
     validate_value,
 )
 from adllie_model.pds import PDS
-from adllie_model.training import builders
 from adllie_model.training.batch import BatchPlanner
 from adllie_model.training.config import CONSTANT_SCHEDULE, ProgressiveConfig, TrainingConfig
 from adllie_model.training.objective import LossTerm, Objective
@@ -165,7 +165,7 @@ def _build_loss_term(key: str, options: dict[str, Any], network: Backbone, datas
         term = LossTerm(adapt_loss(loss), output if isinstance(output, list) else [output])
     except UserError as error:
         raise UserError(f"train.{key}: {error}") from None
-    target_names = builders.list_target_names(network)
+    target_names = list(network.targets(*torch.zeros(2, 1, 3, 8, 8)))
     if unknown := [name for name in term.output_names if name not in target_names]:
         remedy = suggest_alternative(str(unknown[0]), target_names)
         raise UserError(f"train.{key}.output cannot be '{unknown[0]}' for this network: {remedy}")
@@ -188,14 +188,14 @@ def build_objective(opt: Mapping[str, Any], network: Backbone) -> Objective:
             terms[_LOG_KEYS.get(key, "l_" + key.removesuffix("_opt"))] = _build_loss_term(
                 key, options, network, dataset
             )
-    config = builders.ObjectiveConfig(
+    return Objective(
+        network,
         terms,
         paper_losses.get("consist_opt"),
         paper_losses.get("metric_opt"),
         validate_value(Fraction | None, dataset.get("input_attack"), "datasets.train.input_attack"),
         _build_pds(opt).physical,
     )
-    return builders.build_objective(config, network)
 
 
 def build_initial_weights_config(opt: Mapping[str, Any]) -> InitialWeightsConfig | None:

@@ -21,11 +21,10 @@ from adllie_model.runtime.acceleration import choose_tuning
 from adllie_model.training import state, weights
 from adllie_model.training.batch import Batch
 from adllie_model.training.freezing import freeze_by_name, get_trainable_parameters
-from adllie_model.training.log_values import compute_log_values
-from adllie_model.training.previews import build_attack_previews
+from adllie_model.training.guard import has_diverged, make_divergence_error
+from adllie_model.training.monitoring import build_attack_previews, compute_log_values
 from adllie_model.training.retention import BestScoreTracker, CheckpointManager
-from adllie_model.training.safety.guard import has_diverged, make_divergence_error
-from adllie_model.training.safety.shutdown import ShutdownHandler
+from adllie_model.training.shutdown import ShutdownHandler
 from adllie_model.training.step import TrainingStep, seed_global_generators
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from adllie_arch.backbone import Backbone
 from adllie_arch.regions import apply_compiled, use_region_compiler
-from adllie_model.runtime.capture_safety import find_unverified_code
+from adllie_model.runtime.acceleration import find_unverified_code
 from adllie_model.runtime.graph_cache import StoredFunction
 
 _MAX_VARIANTS = 1024  # of one function: each width of a region, in each progressive phase

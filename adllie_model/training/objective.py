@@ -6,11 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from adllie_arch.backbone import Backbone, Outputs
+from adllie_arch.errors import UserError
 from adllie_arch.regions import compile_region
 from adllie_model.losses import AMDLoss, NoiseConsistencyLoss
 from adllie_model.losses.defence import compute_defence_losses
 from adllie_model.pds import AttackParameters
 from adllie_model.training.batch import Batch, apply_mixup
+
+_DEFAULT_ATTACK_PROBABILITY = 0.5
 
 
 class LossTerm(nn.Module):
@@ -53,16 +56,30 @@ class Objective(nn.Module):
         self,
         network: Backbone,
         terms: Mapping[str, LossTerm],
-        consistency: NoiseConsistencyLoss | None,
-        metric: AMDLoss | None,
-        attack_probability: float,
+        consistency: NoiseConsistencyLoss | None = None,
+        metric: AMDLoss | None = None,
+        attack_probability: float | None = None,
         physical: bool = True,
     ) -> None:
+        """Raises UserError if the losses cannot train all of `network`. `terms` are the reconstruction losses.
+
+        `attack_probability` defaults to 0.5 with the defence, else 0. Without `physical`, noise is added in sRGB.
+        """
         super().__init__()
+        if not terms and not metric:
+            raise UserError("train has no loss on the enhanced image: add pixel_opt")
+        if consistency and not network.predicts_noise:
+            raise UserError("train.consist_opt needs a noise predictor: use a Plus network that has one, or remove it")
+        if network.predicts_noise and not network.uses_noise_estimate and not consistency:  # DDP would fail
+            raise UserError(
+                "nothing trains the noise predictor: add train.consist_opt, or predictor to network_g.without"
+            )
+        if attack_probability is None:
+            attack_probability = _DEFAULT_ATTACK_PROBABILITY if network.has_defence else 0.0
         self.network = network
         self.terms = nn.ModuleDict(terms)
-        self.consistency, self.metric = consistency, metric
-        self.attack_probability, self.physical = attack_probability, physical
+        self.consistency = consistency and consistency.select_supported_terms(network, "train.consist_opt")
+        self.metric, self.attack_probability, self.physical = metric, attack_probability, physical
 
     def forward(self, batch: Batch) -> tuple[Tensor, Outputs]:
         """Return the total loss, and the detached values to log: each term, and the noise estimate."""

@@ -25,9 +25,9 @@ from adllie_model.runtime.progress import report_compile_progress
 from adllie_model.training.batch import Batch, split_batch
 from adllie_model.training.config import TrainingConfig
 from adllie_model.training.freezing import freeze_by_name, get_trainable_parameters
+from adllie_model.training.guard import Guard
 from adllie_model.training.objective import Objective
 from adllie_model.training.optimizer import build_optimizer, load_optimizer_state
-from adllie_model.training.safety.guard import Guard
 
 _logger = logging.getLogger(__name__)
 _WARM_UP_STEPS, _DDP_WARM_UP_STEPS = 3, 12  # DDP times its first ten steps with events, which a graph cannot hold

@@ -12,7 +12,7 @@ from adllie_arch.errors import UserError
 from adllie_model.plugin.builders import build_batch_planner, build_network, build_objective, build_training_config
 from adllie_model.runtime.acceleration import Tuning
 from adllie_model.training.batch import BatchPlanner
-from adllie_model.training.safety.guard import Guard
+from adllie_model.training.guard import Guard
 from adllie_model.training.step import TrainingStep
 from tests.conftest import get_logged_values, load_checkpoint
 

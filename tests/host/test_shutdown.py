@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from adllie_model.evaluation.validator import Validator
-from adllie_model.training.safety.shutdown import ShutdownHandler
+from adllie_model.training.shutdown import ShutdownHandler
 from tests.conftest import load_checkpoint
 from tests.host.processes import (
     assert_resume_matches_uninterrupted_run,

@@ -11,7 +11,7 @@ from adllie_arch.defence.defend import Wrapped
 from adllie_model.losses import vgg
 from adllie_model.plugin import builders
 from adllie_model.runtime import acceleration
-from adllie_model.runtime.capture_safety import find_unverified_code
+from adllie_model.runtime.acceleration import find_unverified_code
 from adllie_model.runtime.compilation import CompiledModule
 
 RECIPES = sorted((Path(__file__).parents[2] / "options").glob("train_*_plus.yml"))

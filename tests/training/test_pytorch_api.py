@@ -14,8 +14,7 @@ from adllie_arch.errors import UserError
 from adllie_model.losses import AMDLoss, NoiseConsistencyLoss
 from adllie_model.pds import PDS
 from adllie_model.pds.sampling import create_generator
-from adllie_model.training.builders import ObjectiveConfig, build_objective
-from adllie_model.training.objective import LossTerm
+from adllie_model.training.objective import LossTerm, Objective
 from tests.arch.fill import fill_weights
 from tests.conftest import ROOT, write_pairs
 
@@ -82,9 +81,7 @@ def test_defence_loss_matches_training_objective(vgg_files, predictor):
     fill_weights(network.defence.blocks, 0.3)
     amd, reference = AMDLoss(1, "vgg16", vgg_files["vgg16"], ("relu1_1",)), torch.rand(2, 3, 16, 16)
     image = reference / 4
-    objective = build_objective(
-        ObjectiveConfig({"l_pix": LossTerm(nn.L1Loss())}, NoiseConsistencyLoss(), amd, 0), network
-    )
+    objective = Objective(network, {"l_pix": LossTerm(nn.L1Loss())}, NoiseConsistencyLoss(), amd, 0)
     torch.manual_seed(1)
     rng = create_generator()
     expected = objective({"lq": image, "gt": reference} | default_collate([PDS().sample_draws(rng) for _ in image]))[0]

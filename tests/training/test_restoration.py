@@ -9,9 +9,8 @@ from torch.utils.data import default_collate
 
 from adllie_arch import NightUNetPlus
 from adllie_arch.errors import UserError
-from adllie_model.data.clean_photos import sample_photo_crop
 from adllie_model.data.dataset import PDSPairedDataset
-from adllie_model.data.matched_targets import match_exposure
+from adllie_model.data.targets import match_exposure, sample_photo_crop
 from adllie_model.losses import NoiseConsistencyLoss, RelativeLoss
 from adllie_model.pds import AttackParameters
 from adllie_model.training.batch import BatchPlanner
@@ -70,7 +69,7 @@ def test_matched_target_has_no_halo_beside_a_bright_region():
 
 
 def test_photo_crops_range_from_full_to_faint_contrast(monkeypatch):
-    monkeypatch.setattr("adllie_model.data.clean_photos._BLUR_PROBABILITY", 0)
+    monkeypatch.setattr("adllie_model.data.targets._BLUR_PROBABILITY", 0)
     checkers = np.kron(np.indices((40, 40)).sum(0) % 2, np.ones((6, 6)))
     photo = np.repeat(100 + 40 * checkers[..., None], 3, 2).astype(np.uint8)
     crops = np.stack([sample_photo_crop(photo, 48, np.random.default_rng(seed)) for seed in range(100)])

@@ -13,7 +13,7 @@ import adllie_arch, adllie_model.data.dataset, adllie_model.training as training
 from adllie_model.losses import NoiseConsistencyLoss
 from adllie_model.runtime.acceleration import Tuning
 from adllie_model.training.batch import BatchPlanner
-from adllie_model.training.builders import ObjectiveConfig, build_objective
+from adllie_model.training.objective import Objective
 from adllie_model.training.config import OptimizerConfig, TrainingConfig
 from adllie_model.training.objective import LossTerm
 from adllie_model.training.retention import CheckpointManager
@@ -27,9 +27,9 @@ for module in pkgutil.walk_packages(training.__path__, "adllie_model.training.")
 torch.manual_seed(0)
 network_config = {"type": "RetinexFormerPlus", "n_feat": 4, "num_blocks": [1, 1, 1]}
 network = adllie_arch.build_network(network_config)
-losses = ObjectiveConfig({"l_pix": LossTerm(torch.nn.L1Loss())}, NoiseConsistencyLoss())
+objective = Objective(network, {"l_pix": LossTerm(torch.nn.L1Loss())}, NoiseConsistencyLoss())
 config = TrainingConfig(total_iter=5, optim_g=OptimizerConfig("Adam", lr=1e-2))
-step = TrainingStep(build_objective(losses, network), config, Tuning(), torch.device("cpu"))
+step = TrainingStep(objective, config, Tuning(), torch.device("cpu"))
 reference = torch.rand(2, 3, 16, 16)
 batch = BatchPlanner()({"lq": reference / 4, "gt": reference}, 1)
 values = [step(batch, config.compute_learning_rate(iteration))["l_pix"] for iteration in range(1, 6)]

@@ -20,9 +20,8 @@ from adllie_model.plugin.builders import build_training_config
 from adllie_model.runtime.acceleration import Tuning
 from adllie_model.training import step as step_module
 from adllie_model.training.batch import BatchPlanner
-from adllie_model.training.builders import ObjectiveConfig, build_objective
 from adllie_model.training.config import MixingConfig
-from adllie_model.training.objective import LossTerm
+from adllie_model.training.objective import LossTerm, Objective
 from adllie_model.training.state import capture_state, restore_state
 from adllie_model.training.step import TrainingStep
 from tests.conftest import get_logged_values, load_checkpoint, write_options
@@ -44,7 +43,7 @@ FAST = Tuning(channels_last=True, fused_optimiser=True)
 def build_step(tuning=FAST, norm=nn.BatchNorm2d, ddp_options=None, **train):
     torch.manual_seed(0)
     network = defend(nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), norm(4), nn.Conv2d(4, 3, 1)), "1")
-    objective = build_objective(ObjectiveConfig({"l_pix": LossTerm(nn.MSELoss())}, NoiseConsistencyLoss()), network)
+    objective = Objective(network, {"l_pix": LossTerm(nn.MSELoss())}, NoiseConsistencyLoss())
     config = build_training_config({"train": {"total_iter": 9, "optim_g": SGD, "ema_decay": 0.5, **train}})
     return TrainingStep(objective, config, tuning, torch.device("cpu"), ddp_options)
 

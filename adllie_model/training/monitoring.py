@@ -1,9 +1,10 @@
-"""Images of the attacks on a training batch, for TensorBoard."""
+"""What a run logs: a step's numbers, and images of the attacks for TensorBoard. Both synchronize with the device."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from adllie_arch.backbone import Backbone, Outputs
 from adllie_model.image_io.images import to_array
 from adllie_model.losses.defence import brighten_image
 from adllie_model.pds import AttackParameters
@@ -11,6 +12,18 @@ from adllie_model.training.batch import Batch, split_batch
 from adllie_model.training.objective import Objective, augment_pair
 
 _SAMPLE_COUNT = 4
+
+
+def compute_log_values(log_tensors: Outputs, network: Backbone, distributed: bool) -> dict[str, float]:
+    """Return the values by log key. If `distributed`, every rank must call this, and gets the mean over ranks."""
+    scalars = {name: value for name, value in log_tensors.items() if name != "estimate"}
+    if "estimate" in log_tensors:
+        scalars.update(network.summarize_noise(log_tensors["estimate"]))
+    values = torch.stack([value.float() for value in scalars.values()])
+    if distributed:
+        torch.distributed.all_reduce(values)
+        values /= torch.distributed.get_world_size()
+    return dict(zip(scalars, values.tolist(), strict=True))
 
 
 def _tile_rows(*rows: Tensor) -> np.ndarray:

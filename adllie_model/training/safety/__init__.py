@@ -1,1 +1,0 @@
-"""Fault tolerance for long runs: skipping non-finite steps, and graceful shutdown."""

@@ -153,7 +153,8 @@ def check_scan(device: torch.device) -> Iterator[Result]:
     """Compare the Triton scan with the PyTorch one. A GPU runs the largest layer of RetinexMamba's training step."""
     shape = (8, 4, 80, 16, 128, 128) if device.type == "cuda" else (1, 2, 4, 4, 2, 2)
     operands = create_operands(device, shape, rank=3)
-    operands = operands._make([*(tensor.requires_grad_() for tensor in operands[:6]), *operands[6:]])
+    for tensor in operands[:6]:
+        tensor.requires_grad_()
     results, times = [], []
     for backend in ("triton", "torch"):
         with override_items(os.environ, ADLLIE_SCAN=backend):

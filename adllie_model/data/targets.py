@@ -1,4 +1,4 @@
-"""Training targets for a network that only restores: crops of clean photos, and references at their input's exposure."""
+"""Targets for a network that only restores: crops of clean photos, and references at their input's exposure."""
 
 import itertools
 import math

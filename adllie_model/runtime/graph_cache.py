@@ -22,7 +22,6 @@ import torch
 from torch import Tensor, nn
 
 import adllie_arch
-import adllie_model
 from adllie_arch.errors import summarize_error
 from adllie_model.files import open_atomic
 
@@ -38,7 +37,7 @@ def _compute_file_digest(path: str) -> str:
 def _describe_installation() -> tuple[Any, ...]:
     from torch._inductor.codecache import CacheBase  # slow to import
 
-    directories = (Path(package.__path__[0]) for package in (adllie_arch, adllie_model))
+    directories = Path(adllie_arch.__path__[0]), Path(__file__).parents[1]
     sources = [_compute_file_digest(str(path)) for root in directories for path in sorted(root.rglob("*.py"))]
     system = CacheBase.get_system()["hash"]  # the GPU, CUDA and Triton
     return sources, system, sys.version, str(torch.__version__), torch.backends.cpu.get_cpu_capability()
@@ -75,11 +74,10 @@ class _DescribingPickler(pickle.Pickler):
         return None
 
 
-@functools.cache
 def _describe_class(module_class: type) -> tuple[str, list[str]]:
     """Return the name of a class, and the source files of its methods, which another package may have replaced."""
-    methods = inspect.getmembers(module_class, inspect.isfunction)
-    digests = {_compute_file_digest(method.__code__.co_filename) for _, method in methods}
+    members = (member for base in module_class.__mro__ for member in vars(base).values())
+    digests = {_compute_file_digest(item.__code__.co_filename) for item in members if isinstance(item, FunctionType)}
     return f"{module_class.__module__}.{module_class.__qualname__}", sorted(digests)
 
 
@@ -94,7 +92,8 @@ class StoredFunction:
     """`torch.compile(function, **settings)`, traced once for each structure of the arguments in all processes."""
 
     def __init__(self, function: Callable[..., Any], directory: Path, **settings: Any) -> None:
-        self.function, self.directory, self.settings = function, directory, settings | {"dynamic": False}
+        self.function, self.directory = function, directory
+        self.settings: Any = settings | {"dynamic": False}
         self.closure = dict(inspect.getclosurevars(function).nonlocals)  # a decorated function cannot be pickled
         self.by_call: dict[str, Callable[..., Any]] = {}
         self.by_structure: dict[str, Callable[..., Any]] = {}  # repeated blocks share an entry

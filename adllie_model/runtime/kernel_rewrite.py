@@ -102,7 +102,7 @@ def _reduce_in_memory_order(node: Any) -> None:
     x, reduced_axes = node.args[:2]
     value = get_value(x)
     axes = sorted(axis % value.ndim for axis in reduced_axes or () if value.ndim)
-    if len(axes) > 1 and _is_supported(x) and (ordered := sorted(axes, key=lambda axis: -value.stride(axis))) != axes:
+    if len(axes) > 1 and _is_supported(x) and (ordered := sorted(axes, key=lambda axis: -value.stride()[axis])) != axes:
         sources = dict(zip(axes, ordered, strict=True))
         with node.graph.inserting_before(node):
             order = [sources.get(axis, axis) for axis in range(value.ndim)]

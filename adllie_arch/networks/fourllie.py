@@ -24,6 +24,8 @@ from adllie_arch.layers.fft import expand_half_spectrum, irfft2, rfft2, to_polar
 from adllie_arch.layers.fourier import FourierBlock, FrequencyUnit, Pointwise, apply_pointwise
 from adllie_arch.precision import float32
 
+_MAX_METERED_GAIN = 4  # twice that of an untrained AmpNet
+
 
 class DualBlock(nn.Module):
     """Adds to its input a mix of a spatial and a frequency branch, each of which has its own skip connection."""
@@ -133,7 +135,12 @@ class FourLLIE(Backbone):
         self.conv_last = conv(nf, 3, 3)
 
     def restore(self, image: Tensor) -> Outputs:
-        brightened, amplitude = _divide_spectrum(image, self.AmpNet(image))
+        divisor = self.AmpNet(image)
+        if self.meters_exposure:
+            # The DC bin's divisor is AmpNet's corner pixel, where the inverse FFTs concentrate a term that grows with
+            # the noise and the image size. After the meter has amplified the noise, that divisor can approach 0.
+            divisor = divisor.clamp_min(1 / _MAX_METERED_GAIN)
+        brightened, amplitude = _divide_spectrum(image, divisor)
         concatenated = pad_to_multiple(torch.cat([brightened, image], 1), 8).contiguous(
             memory_format=torch.channels_last
         )

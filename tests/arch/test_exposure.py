@@ -91,6 +91,13 @@ def test_every_backbone_supports_meter(name):
     assert torch.equal(network(image, reading=torch.zeros(2, 4)), image)
 
 
+@torch.no_grad()
+def test_metered_fourllie_bounds_its_amplitude_gain():
+    network, image = build_metered_network("FourLLIE"), make_dark_batch(1, 16, 16)
+    network.AmpNet[0].convout[1].bias.fill_(-10)  # a gain of about 20,000
+    assert network(image).abs().max() < 1
+
+
 def test_image_loss_trains_meter_without_exposure_loss():
     network = build_metered_network()
     network(make_dark_batch(2, 16, 16)).mean().backward()

@@ -30,9 +30,9 @@ _MAX_METERED_GAIN = 4  # twice that of an untrained AmpNet
 class DualBlock(nn.Module):
     """Adds to its input a mix of a spatial and a frequency branch, each of which has its own skip connection."""
 
-    def __init__(self, channels: int, first_conv: type[nn.Conv2d] = nn.Conv2d) -> None:
+    def __init__(self, channels: int, conv_class: type[nn.Conv2d] = nn.Conv2d) -> None:
         super().__init__()
-        convolutions = first_conv(channels, channels, 3, padding=1), conv(channels, channels, 3)
+        convolutions = (conv_class(channels, channels, 3, padding=1) for _ in range(2))
         layers = [layer for convolution in convolutions for layer in (convolution, nn.LeakyReLU(0.1, inplace=True))]
         self.spatial_process = build_named_sequence(block=nn.Sequential(*layers))
         self.frequency_process = FrequencyUnit(channels)

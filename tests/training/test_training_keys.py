@@ -76,7 +76,7 @@ def test_accumulation_matches_the_whole_batch(size, count):
     for iteration in (1, 2, 3):
         torch.testing.assert_close(*(step(make_batch(iteration, size), 0.1) for step in steps))
     torch.testing.assert_close(*map(copy_state, steps))
-    assert (max(sample_counts), sum(sample_counts)) == (math.ceil(size / count), 3 * size)
+    assert (max(sample_counts), sum(sample_counts)) == (math.ceil(size / count), 4 * size)  # with the trial pass
 
 
 def test_accumulation_reduces_gradients_once_for_each_update(tmp_path, request):

@@ -103,7 +103,9 @@ class StoredFunction:
         if key not in self.by_call:
             try:
                 self.by_call[key] = self._find_variant(args, kwargs)
-            except Exception as error:  # such as a graph break. `torch.compile` raises a compiler's error again
+            except torch._dynamo.exc.BackendCompilerFailed:
+                raise
+            except Exception as error:  # such as a graph break
                 _logger.warning(f"{self.function.__qualname__} is traced in every run ({summarize_error(error)}).")
                 self.by_call[key] = torch.compile(self.function, **self.settings)
         return self.by_call[key](*args, **kwargs)

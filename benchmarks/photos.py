@@ -105,7 +105,7 @@ def measure_tiling_error(arguments, options):
     engine, scores = Engine(open_network(arguments.weights)), []
     for photo in find_photos([arguments.source])[0]:
         image = to_srgb(read_photo(photo.path))
-        untiled = to_array(engine.run_image(image, tone=None), 65535) / 65535
+        untiled = to_array(engine.run_image(image), 65535) / 65535
         difference = engine.run_tiled(image, arguments.tile**2) / 65535 - untiled
         scores.append(-10 * np.log10(np.square(difference).mean()))
     print(f"{len(scores)} photos: worst {min(scores):.1f} dB, median {statistics.median(scores):.1f} dB")
@@ -115,7 +115,7 @@ def write_example_image(arguments, options):
     from PIL import Image
 
     from adllie import enhance
-    from adllie.photos.comparison import build_comparison
+    from adllie.photos.batch import build_comparison
     from adllie_model.image_io.photo import read_photo
 
     photo = read_photo(arguments.source)

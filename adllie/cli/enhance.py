@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adllie import console
-from adllie.cli.argument_types import parse_fraction, parse_non_negative_float, parse_path
+from adllie.cli.argument_types import parse_non_negative_float, parse_path
 from adllie.cli.shared_arguments import (
     add_device_argument,
     add_import_argument,
@@ -17,11 +18,11 @@ from adllie.cli.shared_arguments import (
     add_weights_argument,
     open_command_network,
 )
+from adllie.options import EnhanceOptions
 from adllie_arch.errors import UserError, format_truncated_list, require_extra
 
 if TYPE_CHECKING:
     from adllie.photos.output_plan import InputPhoto
-    from adllie.photos.settings import Settings
     from adllie_model.image_io.photo import Photo
 
 
@@ -39,25 +40,20 @@ def _find_inputs(paths: list[Path], output: Path, skip_videos: bool) -> tuple[li
     return inputs, unsupported_paths
 
 
-def _read_reference(path: Path) -> Photo:
+def _find_reference(photos: list[InputPhoto]) -> tuple[Photo | None, str | None]:
+    """Return the first readable photo, or a frame if it is a video, and its file's digest."""
+    from adllie.photos.manifest import compute_file_digest
     from adllie.photos.output_plan import is_video_path
     from adllie_model.image_io.photo import read_photo
 
-    if not is_video_path(path):
-        return read_photo(path)
-    from adllie.video.pipeline import read_exposure_reference  # imports PyAV
-
-    return read_exposure_reference(path)
-
-
-def _lock_to_first_photo(settings: Settings, photos: list[InputPhoto]) -> tuple[Settings, str | None]:
-    """Return the settings with the first readable photo's exposure, and that photo's digest."""
-    from adllie.photos.manifest import compute_file_digest
-
-    for photo in photos:
+    for path, _ in photos:
         with contextlib.suppress(UserError):  # the photo's own job reports it
-            return settings.lock_exposure(_read_reference(photo.path)), compute_file_digest(photo.path)
-    return settings, None
+            if not is_video_path(path):
+                return read_photo(path), compute_file_digest(path)
+            from adllie.video.pipeline import read_exposure_reference  # imports PyAV
+
+            return read_exposure_reference(path), compute_file_digest(path)
+    return None, None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,25 +65,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="photos, raw files (A.CR2 gives A.CR2.tif), videos or directories",
     )
     parser.add_argument("-o", "--output", type=parse_path, required=True, metavar="DIR")
-    parser.add_argument(
-        "--exposure", type=float, default=0.0, metavar="EV", help="from -5 to 5, relative to the automatic exposure"
-    )
-    parser.add_argument(
-        "--shadows", type=float, default=1.0, metavar="S", help="lift of dark regions: 0 (none), 1 (default), up to 2"
-    )
-    parser.add_argument(
-        "--denoise", type=parse_fraction, default=1.0, metavar="D", help="from 0 (the input's noise) to 1 (default)"
-    )
-    parser.add_argument(
-        "--lock-exposure", action="store_true", help="give every photo and frame the automatic exposure of the first"
-    )
-    parser.add_argument(
-        "--strength", type=parse_fraction, default=1.0, metavar="S", help="from 0 (unchanged) to 1 (default)"
-    )
+    for field in dataclasses.fields(EnhanceOptions):
+        flag, description = f"--{field.name.replace('_', '-')}", field.metadata["description"]
+        if limits := field.metadata["limits"]:
+            description = f"{description}; from {limits[0]} to {limits[1]}, default {field.default:g}"
+            parser.add_argument(flag, type=float, default=field.default, metavar="X", help=description)
+        else:
+            parser.add_argument(flag, action="store_true", help=description)
     parser.add_argument("--compare", action="store_true", help="also write NAME.compare.jpg: before and after")
     parser.add_argument("--overwrite", action="store_true", help="replace existing outputs")
     parser.add_argument("--skip-videos", action="store_true", help="ignore the videos in input directories")
-    parser.add_argument("--strip-metadata", action="store_true", help="omit EXIF, GPS, XMP, IPTC and comments")
     parser.add_argument(
         "--memory",
         type=parse_non_negative_float,
@@ -106,33 +93,21 @@ def run(arguments: argparse.Namespace) -> None:
     from adllie.photos.manifest import compute_digest, compute_file_digest
     from adllie.photos.network_loading import list_weight_files
     from adllie.photos.output_plan import check_output_paths, is_video_path, plan_jobs
-    from adllie.photos.settings import Settings
+    from adllie.pipeline import Pipeline
     from adllie_arch.registry import read_user_sources
-    from adllie_arch.tone_mapping import ToneControls
     from adllie_model.inference.engine import Engine
-    from adllie_model.inference.tone import ToneOptions
 
-    photo_settings = Settings(
-        arguments.strength,
-        arguments.strip_metadata,
-        ToneOptions(ToneControls(arguments.exposure, arguments.shadows), arguments.denoise),
+    options = EnhanceOptions(
+        **{field.name: vars(arguments)[field.name] for field in dataclasses.fields(EnhanceOptions)}
     )
     photos, unsupported_paths = _find_inputs(arguments.inputs, arguments.output, arguments.skip_videos)
     check_output_paths(photos, arguments.output, arguments.compare)
     engine = Engine(open_command_network(arguments.weights, arguments.settings), arguments.device, arguments.memory)
-    reference_digest = None
-    if arguments.lock_exposure:
-        photo_settings, reference_digest = _lock_to_first_photo(photo_settings, photos)
-    photo_settings.check_tone_options(engine.network.needs_tone_mapping)
+    reference, reference_digest = _find_reference(photos) if options.lock_exposure else (None, None)
+    pipeline = Pipeline(options, engine.network.needs_tone_mapping, engine.device, reference)
+    del reference  # a whole photo
     weight_digests = [compute_file_digest(path) for path in list_weight_files(arguments.weights)]
-    controls = (
-        arguments.exposure,
-        arguments.shadows,
-        arguments.denoise,
-        reference_digest,
-        arguments.strength,
-        arguments.strip_metadata,
-    )
+    controls = list((vars(options) | {"lock_exposure": reference_digest}).values())
     settings_digest = compute_digest(
         "enhance", weight_digests, dict(arguments.settings), controls, *read_user_sources()
     )
@@ -142,8 +117,8 @@ def run(arguments: argparse.Namespace) -> None:
     video_jobs = [job for job in plan.jobs if is_video_path(job.photo.path)]
     noun = "files" if any(is_video_path(photo.path) for photo in photos) else "photos"
     with report_jobs(plan, arguments.output, noun) as report:
-        enhance_files(engine, photo_jobs, photo_settings, report.update_progress, report.record_job)
+        enhance_files(engine, photo_jobs, pipeline, report.update_progress, report.record_job)
         if video_jobs:  # last, as they take longest
             from adllie.video.pipeline import enhance_videos  # imports PyAV
 
-            enhance_videos(engine, video_jobs, photo_settings, report)
+            enhance_videos(engine, video_jobs, pipeline, report)

@@ -26,7 +26,7 @@ _Reader = tuple[Path, Callable[[], "np.ndarray"]]  # an image's path, and a func
 
 
 def _read_visible_pixels(path: Path) -> np.ndarray:
-    from adllie.photos.transparency import to_visible_srgb
+    from adllie_model.image_io.color import to_visible_srgb
     from adllie_model.image_io.photo import read_photo
 
     return to_visible_srgb(read_photo(path))

@@ -11,6 +11,7 @@ from matplotlib.patches import Rectangle
 
 from adllie_arch.errors import UserError, suggest_alternative
 from adllie_arch.loading import load_network
+from adllie_arch.tone_mapping import tone_map_output
 from adllie_model.data.pairing import Pair, PairedImages, find_pairs, find_split
 from adllie_model.image_io.images import to_array, to_tensor
 from adllie_model.inference.engine import Engine
@@ -55,7 +56,7 @@ def _load_outputs(source: Path, inputs: Mapping[str, np.ndarray], device: str | 
     engine, outputs = Engine(load_network(source), device), {}
     for name, image in inputs.items():
         try:
-            outputs[name] = to_array(engine.run_image(image).cpu())
+            outputs[name] = to_array(tone_map_output(engine.network, engine.run_image(image)).cpu())
         except UserError as error:
             raise UserError(f"{source} failed on {name}: {error}") from error
     return outputs

@@ -6,7 +6,6 @@ import shlex
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image, ImageDraw
 
 from adllie import console
@@ -16,7 +15,7 @@ from adllie.finetune.run import FinetuneRun, find_best_validation
 from adllie_arch.backbone import Backbone
 from adllie_arch.checkpoint import load_weights, read_state
 from adllie_arch.errors import format_truncated_list
-from adllie_arch.tone_mapping import tone_map
+from adllie_arch.tone_mapping import tone_map_output
 from adllie_arch.user_modules import list_imported_modules
 from adllie_model.data.dataset import PairedDataset
 from adllie_model.evaluation.score_files import encode_json_numbers
@@ -34,9 +33,8 @@ def _draw_comparison(run: FinetuneRun) -> np.ndarray:
     images, rows = run.held_out_images, []
     for index in select_evenly(len(images), _ROW_COUNT):
         low, target = images[index].low, images[index].target
-        with torch.no_grad():
-            target = tone_map(target[None])[0] if run.ema.needs_tone_mapping else target
-        cells = (low, *(engine.run_image(low) for engine in engines), target)
+        target = tone_map_output(run.ema, target)
+        cells = (low, *(tone_map_output(engine.network, engine.run_image(low)) for engine in engines), target)
         rows.append([crop_center(to_array(cell), *_CELL_SIZE[::-1]) for cell in cells])
     width, height = max(row[0].shape[1] for row in rows), sum(len(row[0]) for row in rows)
     canvas, top = Image.new("RGB", (4 * width, _HEADER_HEIGHT + height), "white"), _HEADER_HEIGHT

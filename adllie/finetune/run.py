@@ -35,10 +35,10 @@ from adllie_model.evaluation.scoring import Scorer, convert_to_8bit_range
 from adllie_model.files import remove_partial_files
 from adllie_model.inference.batch_runner import RunOptions
 from adllie_model.inference.engine import Engine
-from adllie_model.inference.forward import get_network_device
 from adllie_model.losses.reconstruction import compute_display_gain
 from adllie_model.metrics.registry import build_metrics
 from adllie_model.runtime.acceleration import choose_tuning
+from adllie_model.runtime.device import get_network_device
 from adllie_model.runtime.progress import track_progress
 from adllie_model.training.batch import BatchPlanner
 from adllie_model.training.guard import has_diverged

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adllie.photos.transparency import apply_visible_edit, to_visible_srgb
-from adllie_model.image_io.color import get_intermediate_dtype
+from adllie_model.image_io.color import apply_visible_edit, get_intermediate_dtype, to_visible_srgb
 from adllie_model.image_io.metadata import remove_orientation
 from adllie_model.image_io.photo import SUFFIXES, Photo, encode_photo
 from adllie_model.image_io.pixels import from_unit_range, to_unit_range

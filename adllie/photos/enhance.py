@@ -1,33 +1,142 @@
-"""`adllie.enhance`, and `adllie.restore`, which separates the network from the tone mapping."""
+"""`adllie.enhance` and `adllie.restore`, and the conversion of their image types to photos and back."""
+
+from __future__ import annotations
 
 import contextlib
-import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar, overload
 
 import numpy as np
 import torch
-from torch import nn
+from PIL import Image
+from torch import Tensor, nn
 
-from adllie.photos.image_types import DecodedInput, decode_input
-from adllie.photos.input_gain import apply_input_gain, measure_input_gain
-from adllie.photos.module_adapter import adapt_module
-from adllie.photos.network_loading import Weights, list_weight_files, open_network
-from adllie.photos.settings import Settings
-from adllie.photos.transparency import apply_visible_edit, to_visible_srgb
+from adllie.options import EnhanceOptions
+from adllie.photos.network_loading import Weights, adapt_module, list_weight_files, open_network
+from adllie.pipeline import Pipeline, restore_photos
 from adllie_arch.errors import UserError
-from adllie_arch.tone_mapping import ToneControls
-from adllie_model.image_io import metadata
-from adllie_model.image_io.pixels import DecodedImage, from_unit_range
+from adllie_model.image_io.formats.pillow import from_pillow, to_pillow
+from adllie_model.image_io.metadata import get_orientation, remove_stale_metadata
+from adllie_model.image_io.photo import Photo, read_photo
+from adllie_model.image_io.pixels import (
+    DecodedImage,
+    apply_orientation,
+    check_size,
+    check_unit_range,
+    undo_orientation,
+)
 from adllie_model.inference.engine import Engine
-from adllie_model.inference.forward import get_network_device
-from adllie_model.inference.tiling import ProgressCallback, ignore_progress
-from adllie_model.inference.tone import ToneOptions, tone_map_array
-from adllie_model.runtime.device import choose_device
+from adllie_model.runtime.device import choose_device, get_network_device
 
-_Edit = tuple[DecodedImage, np.ndarray, np.ndarray]  # a photo, and its sRGB pixels before and after
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_Path = str | os.PathLike[str]
+_Weights = Weights | nn.Module
+_ImageT = TypeVar("_ImageT", Photo, Image.Image, np.ndarray, Tensor)
+_ResultT = TypeVar("_ResultT")
+_DISPLAY_INFO_KEYS = {"icc_profile", "dpi", "gamma", "chromaticity", "srgb"}
+
+
+class OptionKeywords(TypedDict, total=False):
+    """The fields of `EnhanceOptions`, for type checkers."""
+
+    exposure: float
+    shadows: float
+    denoise: float
+    lock_exposure: Any
+    strength: float
+    strip_metadata: bool
+
+
+class _Keywords(OptionKeywords, total=False):
+    device: str | torch.device | None
+    memory: float | None
+
+
+class _DecodedInput(NamedTuple):
+    photos: list[DecodedImage]  # may share memory with the input
+    build_result: Callable[[Iterator[DecodedImage]], Any]  # consumes one result for each photo
+
+
+def _array_to_photo(array: np.ndarray) -> DecodedImage:
+    if array.ndim not in (2, 3) or not 1 <= np.atleast_3d(array).shape[2] <= 4:
+        raise UserError(
+            "pass an array as (H, W) or (H, W, C), or a tensor as (C, H, W) or (B, C, H, W), with C of 1 to 4"
+        )
+    check_size(array.shape[1], array.shape[0])
+    if array.dtype.kind == "f":
+        check_unit_range(array)
+    elif array.dtype.char not in "BH":
+        raise UserError(f"{array.dtype} has no defined white level: pass uint8, uint16, or float on [0, 1]")
+    pixels = np.atleast_3d(array)
+    return Photo(pixels, "L" if pixels.shape[2] < 3 else "RGB")
+
+
+def _tensor_to_array(tensor: Tensor) -> np.ndarray:
+    """Transposes on the tensor's device, where it is fastest."""
+    pixels = (tensor.movedim(0, -1) if tensor.ndim == 3 else tensor).detach().contiguous().cpu()
+    return (pixels.float() if pixels.dtype == torch.bfloat16 else pixels).numpy()
+
+
+def _decode_tensor(tensor: Tensor) -> _DecodedInput:
+    samples = tensor if tensor.ndim == 4 else tensor[None]
+    shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
+    samples_shape = samples.shape
+
+    def build_tensor(results: Iterator[DecodedImage]) -> Tensor:
+        output = torch.empty(samples_shape, dtype=dtype, device=device)
+        for sample in output:
+            sample.copy_(torch.from_numpy(next(results).pixels).to(device).movedim(-1, 0).reshape(sample.shape))
+        return output.view(shape)
+
+    return _DecodedInput([_array_to_photo(_tensor_to_array(sample)) for sample in samples], build_tensor)
+
+
+def _decode_pillow(image: Image.Image) -> _DecodedInput:
+    photo = from_pillow(image)
+    if image.mode == "F":
+        check_unit_range(photo.pixels)
+    orientation = get_orientation(photo.exif)
+    info = {key: value for key, value in image.info.items() if key != "transparency"}
+
+    def build_pillow(results: Iterator[DecodedImage]) -> Image.Image:
+        result = remove_stale_metadata(next(results))
+        output = to_pillow(result.replace_fields(pixels=undo_orientation(result.pixels, orientation)))
+        is_stripped = not result.format_metadata
+        output.info = {key: value for key, value in info.items() if not is_stripped or key in _DISPLAY_INFO_KEYS}
+        for key, value in (("exif", result.exif), ("xmp", result.xmp)):
+            if value and (is_stripped or key in info):
+                output.info[key] = value
+        return output
+
+    # `strip_metadata` clears `format_metadata`.
+    upright = photo.replace_fields(pixels=apply_orientation(photo.pixels, orientation), format_metadata={"info": info})
+    return _DecodedInput([upright], build_pillow)
+
+
+def _decode_input(image: Any) -> _DecodedInput:
+    """Raises UserError if `image` is not one of the types of `adllie.enhance`."""
+    if isinstance(image, str | os.PathLike):
+        return _DecodedInput([read_photo(Path(image).expanduser())], next)
+    if isinstance(image, Photo):
+        return _DecodedInput([image], next)
+    if isinstance(image, Image.Image):
+        return _decode_pillow(image)
+    if isinstance(image, Tensor):
+        return _decode_tensor(image)
+    if isinstance(image, np.ndarray):
+        shape = image.shape
+        return _DecodedInput([_array_to_photo(image)], lambda results: next(results).pixels.reshape(shape))
+    if isinstance(image, list | tuple):
+        items = [_decode_input(item) for item in image]
+        builders = [item.build_result for item in items]
+        photos = [photo for item in items for photo in item.photos]
+        return _DecodedInput(photos, lambda results: [build_result(results) for build_result in builders])
+    raise UserError(f"cannot enhance a {type(image).__name__}: pass a path, a PIL image, an array or a tensor")
 
 
 @functools.lru_cache(1)
@@ -38,7 +147,7 @@ def _load_cached_engine(
 
 
 @contextlib.contextmanager
-def _open_engine(weights: Weights | nn.Module, device: Any, memory: float | None) -> Iterator[Engine]:
+def _open_engine(weights: _Weights, device: Any, memory: float | None) -> Iterator[Engine]:
     if isinstance(weights, nn.Module):
         device = choose_device(device or get_network_device(weights))
         with adapt_module(weights, device) as network:
@@ -49,54 +158,35 @@ def _open_engine(weights: Weights | nn.Module, device: Any, memory: float | None
     yield _load_cached_engine(files, mtimes, device, memory)
 
 
-def _run_engine(
-    engine: Engine,
-    photos: list[DecodedImage],
-    tone: ToneOptions | None,
-    get_output_dtype: Callable[[np.ndarray], np.dtype],
-    input_gains: Iterable[float],
-    progress_callback: ProgressCallback = ignore_progress,
-) -> Iterator[_Edit]:
-    inputs = (
-        ((photo, srgb), apply_input_gain(srgb, gain))
-        for photo, srgb, gain in zip(photos, map(to_visible_srgb, photos), input_gains, strict=True)
-    )
-    results = engine.enhance_arrays(inputs, len(photos), progress_callback, tone, get_output_dtype)
-    for index, ((photo, before), after) in enumerate(results):
-        if isinstance(after, UserError):
-            raise UserError(f"cannot enhance image {index} of the batch: {after}") if len(photos) > 1 else after
-        assert after is not None
-        yield photo, before, after
+def _parse_keywords(keywords: OptionKeywords, photos: list[DecodedImage]) -> tuple[EnhanceOptions, DecodedImage | None]:
+    """Return the options, and the reference photo of `lock_exposure`."""
+    lock = keywords.get("lock_exposure")
+    references = [] if lock is None or lock is False else photos if lock is True else _decode_input(lock).photos
+    values: dict[str, Any] = {**keywords, "lock_exposure": bool(references)}
+    return EnhanceOptions(**values), next(iter(references), None)
 
 
-def _apply_exposure_lock(settings: Settings, lock_exposure: Any, photos: list[DecodedImage]) -> Settings:
-    if lock_exposure is None or lock_exposure is False:
-        return settings
-    references = photos if lock_exposure is True else decode_input(lock_exposure).photos
-    return settings.lock_exposure(references[0]) if references else settings
+def _check_result(result: _ResultT | UserError, index: int, photo_count: int) -> _ResultT:
+    if isinstance(result, UserError):
+        raise UserError(f"cannot enhance image {index} of the batch: {result}") if photo_count > 1 else result
+    return result
 
 
-def _build_result(decoded: DecodedInput, edits: Iterator[_Edit], settings: Settings) -> Any:
-    """`edits` is lazy, and is not computed at a strength of 0."""
-    if settings.strength:
-        results = (apply_visible_edit(*edit, settings.strength) for edit in edits)
-    else:
-        results = (photo.replace_fields(pixels=photo.pixels.copy()) for photo in decoded.photos)
-    return decoded.build_result(map(metadata.strip_metadata, results) if settings.strip_metadata else results)
-
-
+@overload
+def enhance(image: _Path, weights: _Weights = None, **keywords: Unpack[_Keywords]) -> Photo: ...
+@overload
+def enhance(image: _ImageT, weights: _Weights = None, **keywords: Unpack[_Keywords]) -> _ImageT: ...
+@overload
+def enhance(image: list[_ImageT], weights: _Weights = None, **keywords: Unpack[_Keywords]) -> list[_ImageT]: ...
+@overload
+def enhance(image: Sequence[Any], weights: _Weights = None, **keywords: Unpack[_Keywords]) -> list[Any]: ...
 def enhance(
     image: Any,
-    weights: Weights | nn.Module = None,
+    weights: _Weights = None,
     *,
-    exposure: float = 0.0,
-    shadows: float = 1.0,
-    denoise: float = 1.0,
-    lock_exposure: Any = False,
-    strength: float = 1.0,
-    strip_metadata: bool = False,
     device: str | torch.device | None = None,
     memory: float | None = None,
+    **options: Unpack[OptionKeywords],
 ) -> Any:
     """Denoise and brighten an image of any size. The input is not modified.
 
@@ -120,74 +210,38 @@ def enhance(
     `strength` blends the input, 0, with the final result, 1. `strip_metadata` omits EXIF, GPS, XMP, IPTC and comments.
     `memory` is the network's budget in GB. A larger image is tiled, or refused if the network has global context.
     """
-    settings = Settings(strength, strip_metadata, ToneOptions(ToneControls(exposure, shadows), denoise))
-    decoded = decode_input(image)
-    settings = _apply_exposure_lock(settings, lock_exposure, decoded.photos)
+    photos, build_result = _decode_input(image)
+    enhance_options, reference = _parse_keywords(options, photos)
     with _open_engine(weights, device, memory) as engine:
-        settings.check_tone_options(engine.network.needs_tone_mapping)
-        input_gains = map(settings.get_input_gain, decoded.photos)
-        edits = _run_engine(engine, decoded.photos, settings.tone, settings.get_output_dtype, input_gains)
-        return _build_result(decoded, edits, settings)
+        pipeline = Pipeline(enhance_options, engine.network.needs_tone_mapping, engine.device, reference)
+        inputs = (((index, srgb), noisy) for index, (srgb, noisy) in enumerate(map(pipeline.prepare_input, photos)))
+        return build_result(
+            pipeline.blend_result(photos[index], srgb, _check_result(enhanced, index, len(photos)))
+            for (index, srgb), enhanced in pipeline.enhance_arrays(engine, inputs, len(photos))
+        )
 
 
 class RestoredPhoto:
     """The result of `adllie.restore`. It holds a copy of the input and the network's output, but not the network."""
 
-    def __init__(
-        self, decoded: DecodedInput, engine: Engine, progress_callback: ProgressCallback = ignore_progress
-    ) -> None:
-        photos = [photo.replace_fields(pixels=photo.pixels.copy()) for photo in decoded.photos]
-        self._decoded = decoded._replace(photos=photos)
-        self._input_gains = list(map(measure_input_gain, photos))
-        # An untiled result stays float32, as in `enhance`, so that both round only once.
-        edits = _run_engine(engine, photos, None, lambda _: np.dtype(np.float32), self._input_gains, progress_callback)
-        self._edits = [(photo, before, after.copy()) for photo, before, after in edits]  # releases pinned memory
-        # `render` may run while another thread runs the network, and MPS operators in two threads abort the process.
-        self._device = torch.device("cpu") if engine.device.type == "mps" else engine.device
-        self._needs_tone_mapping = engine.network.needs_tone_mapping
+    def __init__(self, decoded: _DecodedInput, engine: Engine) -> None:
+        self._photos = [photo.replace_fields(pixels=photo.pixels.copy()) for photo in decoded.photos]
+        results = enumerate(restore_photos(engine, self._photos))
+        self._restorations = [_check_result(result, index, len(self._photos)) for index, result in results]
+        self._build_result = decoded.build_result
+        self._needs_tone_mapping, self._device = engine.network.needs_tone_mapping, engine.device
 
-    def map_edits(self, function: Callable[[DecodedImage, np.ndarray, np.ndarray], _Edit]) -> "RestoredPhoto":
-        """Return a copy with each (photo, its sRGB pixels, network output) replaced by its result under `function`."""
-        result = copy.copy(self)
-        result._edits = [function(*edit) for edit in self._edits]
-        result._decoded = self._decoded._replace(photos=[photo for photo, _, _ in result._edits])
-        return result
-
-    def render(
-        self,
-        *,
-        exposure: float = 0.0,
-        shadows: float = 1.0,
-        denoise: float = 1.0,
-        lock_exposure: Any = False,
-        strength: float = 1.0,
-        strip_metadata: bool = False,
-    ) -> Any:
-        """Return what `adllie.enhance` returns for these keywords, up to rounding, without running the network."""
-        settings = Settings(strength, strip_metadata, ToneOptions(ToneControls(exposure, shadows), denoise))
-        settings = _apply_exposure_lock(settings, lock_exposure, self._decoded.photos)
-        settings.check_tone_options(self._needs_tone_mapping)
-
-        def finish_edit(edit: _Edit, restored_gain: float) -> _Edit:
-            photo, before, after = edit
-            gain = settings.locked_input_gain or restored_gain
-            noisy, restored = apply_input_gain(before, gain), apply_input_gain(after, gain / restored_gain)
-            dtype = settings.get_output_dtype(noisy)
-            if self._needs_tone_mapping:
-                return photo, before, tone_map_array(noisy, restored, settings.tone, self._device, dtype)
-            return photo, before, from_unit_range(restored, dtype) if restored.dtype.kind == "f" else restored
-
-        return _build_result(self._decoded, map(finish_edit, self._edits, self._input_gains), settings)
+    def render(self, **options: Unpack[OptionKeywords]) -> Any:
+        """Return what `adllie.enhance` returns for these `options`, up to rounding, without running the network."""
+        enhance_options, reference = _parse_keywords(options, self._photos)
+        pipeline = Pipeline(enhance_options, self._needs_tone_mapping, self._device, reference)
+        return self._build_result(map(pipeline.render_photo, self._restorations))
 
 
 def restore(
-    image: Any,
-    weights: Weights | nn.Module = None,
-    *,
-    device: str | torch.device | None = None,
-    memory: float | None = None,
+    image: Any, weights: _Weights = None, *, device: str | torch.device | None = None, memory: float | None = None
 ) -> RestoredPhoto:
     """Run the network once, for any number of calls to `RestoredPhoto.render`. The arguments are `enhance`'s."""
-    decoded = decode_input(image)
+    decoded = _decode_input(image)
     with _open_engine(weights, device, memory) as engine:
         return RestoredPhoto(decoded, engine)

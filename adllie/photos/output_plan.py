@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from adllie.options import EnhanceOptions
 from adllie.photos.manifest import ManifestReader, compute_digest, compute_file_digest, record_output
 from adllie_arch.errors import UserError
 from adllie_model.files import open_atomic, remove_partial_files
 from adllie_model.image_io.discovery import COMPARISON_SUFFIX, list_files
 from adllie_model.image_io.photo import RAW_SUFFIXES, SUFFIXES, is_raw_path
+from adllie_model.image_io.pixels import RAW_FORMAT, DecodedImage
 
 # Image formats that are reported when skipped. Other files are ignored silently.
 _UNSUPPORTED_SUFFIXES = {*RAW_SUFFIXES, ".exr", ".gif", ".jp2", ".jxl", ".psd"}
@@ -99,9 +101,10 @@ def get_output_name(name: str) -> str:
     return f"{name}.tif" if is_raw_path(Path(name)) else name
 
 
-def can_copy_source(source: Path, output: Path, is_raw: bool, strength: float, strip_metadata: bool) -> bool:
+def can_copy_source(source: Path, output: Path, photo: DecodedImage, options: EnhanceOptions) -> bool:
     """Return True if the result is the source's own content, which encoding again would change in a JPEG."""
-    return not (strength or strip_metadata or is_raw) and output.suffix == source.suffix
+    is_changed = options.strength or options.strip_metadata or photo.format == RAW_FORMAT
+    return not is_changed and output.suffix == source.suffix
 
 
 def _list_output_paths(photo: InputPhoto, output_directory: Path, compare: bool) -> list[Path]:

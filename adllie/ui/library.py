@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import queue
 import secrets
@@ -10,26 +11,48 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from adllie.photos.enhance import RestoredPhoto
-from adllie.photos.image_types import decode_input
-from adllie.photos.input_gain import sample_photo
-from adllie.photos.transparency import to_visible_srgb
-from adllie.ui.previews import reduce_array
+from adllie.pipeline import Restoration, restore_photos, sample_pixels
 from adllie_arch.errors import UserError, summarize_error
-from adllie_model.image_io.photo import Photo
-from adllie_model.image_io.pixels import RAW_FORMAT, DecodedImage
+from adllie_model.image_io.color import to_visible_srgb
+from adllie_model.image_io.photo import Photo, read_photo
+from adllie_model.image_io.pixels import DecodedImage, from_unit_range, to_unit_range
 from adllie_model.inference.engine import Engine
+from adllie_model.inference.tiling import ignore_progress
 
 MAX_PHOTO_COUNT = 50  # each holds up to three file descriptors, and macOS allows a process 256 by default
 MAX_STORAGE_BYTES = 10 * 10**9
 OWNER_TIMEOUT_SECONDS = 3  # an open page lists its entries continuously
 MIN_DRAFT_PIXELS, DRAFT_SIDE = 4_000_000, 900
+
+
+def _reduce_array(pixels: np.ndarray, max_side: int) -> np.ndarray:
+    """Return (H, W, C) as uint16, averaged by area. 8 bits would quantize the mean of dark pixels visibly."""
+    height, width, channel_count = pixels.shape
+    scale = min(max_side / max(height, width), 1)
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+    result = np.empty((*size[::-1], channel_count), np.uint16)
+    for channel in range(channel_count):
+        plane = Image.fromarray(to_unit_range(pixels[..., channel])).resize(size, Image.Resampling.BOX)
+        result[..., channel] = from_unit_range(np.asarray(plane), result.dtype)
+    return result
+
+
+def reduce_restoration(restoration: Restoration, max_side: int) -> Restoration:
+    """Return `restoration` in sRGB, without metadata, and with no side over `max_side`."""
+    photo, srgb, restored, input_gain = restoration
+    alpha = photo.alpha[..., :1]
+    has_alpha = photo.has_transparency and alpha.any()  # some programs leave an unused alpha channel at 0
+    if has_alpha or max(srgb.shape[:2]) > max_side:
+        srgb, restored = _reduce_array(srgb, max_side), _reduce_array(restored, max_side)
+    pixels = np.dstack([srgb, _reduce_array(alpha, max_side)]) if has_alpha else srgb
+    return Restoration(Photo(pixels), srgb, restored, input_gain)
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,15 +64,14 @@ class Entry:
     source: Path
     size: tuple[int, ...] = ()  # upright height and width
     progress: float | None = None  # None while it is queued
-    draft: RestoredPhoto | None = None  # of a reduced copy, for the preview while a large photo is pending
-    restored: RestoredPhoto | None = None
+    draft: Restoration | None = None  # of a reduced copy, for the preview while a large photo is pending
+    restored: Restoration | None = None
     exposure_reference: DecodedImage | None = None  # has the photo's automatic exposure, for `lock_exposure`
-    is_raw: bool = False
     warning: str | None = None
     error: str | None = None
 
     @property
-    def preview_source(self) -> RestoredPhoto | None:
+    def preview_source(self) -> Restoration | None:
         draft = self.draft  # first, as it is cleared after `restored` is set
         return self.restored or draft
 
@@ -142,13 +164,6 @@ class Library:
             entry.draft = None
             del entry  # or its files would stay mapped after its removal
 
-    def _prepare_preview(self, entry: Entry, photo: DecodedImage) -> None:
-        srgb_photo = Photo(to_visible_srgb(photo), format=photo.format)  # `format` determines the input gain
-        entry.exposure_reference = sample_photo(srgb_photo)
-        if photo.pixels[..., 0].size >= MIN_DRAFT_PIXELS:
-            reduced = srgb_photo.replace_fields(pixels=reduce_array(srgb_photo.pixels, DRAFT_SIDE))
-            entry.draft = RestoredPhoto(decode_input(reduced), self.engine)
-
     def _restore_entry(self, entry: Entry) -> None:
         def update_progress(fraction: float) -> None:
             if entry.identifier not in self._entries:
@@ -160,23 +175,28 @@ class Library:
             np.save(path := self.directory / entry.identifier / f"{name}.npy", np.ascontiguousarray(array))
             return np.asarray(np.load(path, mmap_mode="r"))
 
-        def move_edit(
-            photo: DecodedImage, before: np.ndarray, after: np.ndarray
-        ) -> tuple[DecodedImage, np.ndarray, np.ndarray]:
-            is_view = np.may_share_memory(before, photo.pixels)
-            photo = photo.replace_fields(pixels=move_array(photo.pixels, "pixels"))
-            before = to_visible_srgb(photo) if is_view else move_array(before, "before")
-            return photo, before, move_array(after, "after")
+        def restore_photo(photo: Photo, progress_callback: Callable[[float], None]) -> Restoration:
+            (result,) = restore_photos(self.engine, [photo], progress_callback)
+            if isinstance(result, UserError):
+                raise result
+            return result
 
         update_progress(0)
-        decoded = decode_input(entry.source)
-        (photo,) = decoded.photos
-        entry.size, entry.is_raw = photo.pixels.shape[:2], photo.format == RAW_FORMAT
+        photo = read_photo(entry.source)
+        entry.size = photo.pixels.shape[:2]
         if photo.ignored:
             entry.warning = f"{entry.source.name}: ignored its {', '.join(photo.ignored)}; keep the original"
-        self._ensure_capacity(entry.owner, photo.pixels.nbytes + 6 * photo.pixels[..., 0].size)  # before the slow step
-        self._prepare_preview(entry, photo)
-        entry.restored = RestoredPhoto(decoded, self.engine, update_progress).map_edits(move_edit)
+        self._ensure_capacity(entry.owner, photo.pixels.nbytes + 6 * math.prod(entry.size))  # before the slow step
+        srgb = to_visible_srgb(photo)
+        entry.exposure_reference = Photo(sample_pixels(srgb), format=photo.format)  # `format` determines the input gain
+        if math.prod(entry.size) >= MIN_DRAFT_PIXELS:
+            entry.draft = restore_photo(Photo(_reduce_array(srgb, DRAFT_SIDE), format=photo.format), ignore_progress)
+        del srgb  # it may be a copy, which the network's pass makes again
+        _, srgb, restored, input_gain = restore_photo(photo, update_progress)
+        is_view = np.may_share_memory(srgb, photo.pixels)
+        photo = photo.replace_fields(pixels=move_array(photo.pixels, "pixels"))
+        srgb = to_visible_srgb(photo) if is_view else move_array(srgb, "srgb")
+        entry.restored = Restoration(photo, srgb, move_array(restored, "restored"), input_gain)
 
 
 @contextlib.contextmanager

@@ -29,15 +29,17 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from adllie.options import EnhanceOptions
 from adllie.photos.output_plan import VIDEO_SUFFIXES, can_copy_source, get_output_name
-from adllie.ui.library import Entry, Library
-from adllie.ui.previews import FULL_SIDE, REDUCED_SIDE, Preview
+from adllie.pipeline import Pipeline, Restoration, sample_pixels
+from adllie.ui.library import Entry, Library, reduce_restoration
 from adllie_arch.errors import UserError
-from adllie_arch.tone_mapping.controls import MAX_EXPOSURE, MAX_SHADOWS
-from adllie_model.image_io.photo import RAW_SUFFIXES, SUFFIXES, encode_photo
+from adllie_model.image_io.photo import RAW_SUFFIXES, SUFFIXES, Photo, encode_photo
+from adllie_model.image_io.pixels import to_unit_range
 
 HOST, DEFAULT_PORT = "127.0.0.1", 7860
 MAX_UPLOAD_BYTES = 2 * 10**9
+REDUCED_SIDE, FULL_SIDE = 1400, 10_000  # of a preview; browsers fail to decode much larger images
 _POLL_SECONDS, _POLL_STEP_COUNT = 1, 10
 _HOST_PATTERN = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?")  # any port, for SSH tunnels
 _RESPONSE_HEADERS = {
@@ -46,27 +48,6 @@ _RESPONSE_HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class _Control:
-    """A keyword of `RestoredPhoto.render`. It is a slider if it has `limits`, and else a checkbox."""
-
-    name: str
-    label: str
-    default: float | bool
-    limits: tuple[float, float] | None = None
-    needs_tone_mapping: bool = True
-
-
-_CONTROLS = (
-    _Control("exposure", "Exposure (EV)", 0, (-MAX_EXPOSURE, MAX_EXPOSURE)),
-    _Control("shadows", "Shadows", 1, (0, MAX_SHADOWS)),
-    _Control("denoise", "Denoise", 1, (0, 1)),
-    _Control("strength", "Strength", 1, (0, 1), needs_tone_mapping=False),
-    _Control("lock_exposure", "Lock exposure to the first photo", False),
-    _Control("strip_metadata", "Strip metadata (EXIF, GPS)", False, needs_tone_mapping=False),
-)
 
 
 def _require_same_origin(app: ASGIApp) -> ASGIApp:
@@ -112,15 +93,15 @@ def list_archive_names(names: list[str]) -> list[str]:
     return archive_names
 
 
-def _encode_result(entry: Entry, controls: dict[str, Any]) -> bytes:
+def _encode_result(entry: Entry, pipeline: Pipeline) -> bytes:
     """Return the content that `adllie enhance` writes."""
     if entry.restored is None:
         raise UserError(entry.error or f"{entry.source.name} is not ready: wait until it has been processed")
     output = entry.source.with_name(get_output_name(entry.source.name))
     try:
-        if can_copy_source(entry.source, output, entry.is_raw, controls["strength"], controls["strip_metadata"]):
+        if can_copy_source(entry.source, output, entry.restored.photo, pipeline.options):
             return entry.source.read_bytes()
-        return encode_photo(output, entry.restored.render(**controls))
+        return encode_photo(output, pipeline.render_photo(entry.restored))
     except UserError as error:
         raise UserError(entry.describe_error(error)) from None
 
@@ -130,7 +111,7 @@ class _Api:
 
     def __init__(self, library: Library) -> None:
         self._library, self._has_tone_mapping = library, library.engine.network.needs_tone_mapping
-        self._preview: Preview | None = None
+        self._preview: tuple[Restoration, int, Restoration] | None = None  # the latest source, max_side and reduction
         self._preview_lock, self._download_lock = threading.Lock(), threading.Lock()
 
     def _list_entries(self, request: Request) -> list[Entry]:
@@ -145,16 +126,22 @@ class _Api:
                 return entry
         raise HTTPException(404, "this photo has been removed: add it again")
 
-    def _read_controls(self, request: Request) -> dict[str, Any]:
+    def _create_pipeline(self, request: Request, reduced_from: Restoration | None = None) -> Pipeline:
         """As in `adllie enhance`, the reference of `lock_exposure` is the first readable photo."""
+        names = request.query_params.keys() & {field.name for field in dataclasses.fields(EnhanceOptions)}
         try:
-            values: dict[str, Any] = {
-                control.name: float(request.query_params.get(control.name, control.default)) for control in _CONTROLS
-            }
+            values: dict[str, Any] = {name: float(request.query_params[name]) for name in names}
         except ValueError as error:
             raise UserError(f"every control must be a number: {error}") from None
-        references = (entry.exposure_reference for entry in self._list_entries(request) if entry.preview_source)
-        return values | {"lock_exposure": next(references, None) if values["lock_exposure"] else None}
+        options, reference = EnhanceOptions(**values), None
+        if options.lock_exposure:
+            references = (entry.exposure_reference for entry in self._list_entries(request) if entry.preview_source)
+            reference = next(references, None)
+        elif reduced_from and reduced_from.input_gain == 1:  # a reference would replace any other gain
+            # Averaging dims small highlights, which raises the automatic exposure, so that is measured at full size.
+            noisy, restored = (to_unit_range(sample_pixels(pixels)) for pixels in reduced_from[1:3])
+            reference = Photo(noisy + options.denoise * (restored - noisy))
+        return Pipeline(options, self._has_tone_mapping, self._library.engine.device, reference)
 
     async def get_state(self, request: Request) -> Response:
         """With `wait`, this is a long poll. Browsers throttle the timers of a hidden tab, but not its requests."""
@@ -163,7 +150,11 @@ class _Api:
             await asyncio.sleep(_POLL_SECONDS / _POLL_STEP_COUNT)
             if (photos := self._describe_entries(request)) != initial_photos:
                 break
-        controls = [vars(control) for control in _CONTROLS if self._has_tone_mapping or not control.needs_tone_mapping]
+        controls = [
+            {"name": field.name, "default": field.default, **field.metadata}
+            for field in dataclasses.fields(EnhanceOptions)
+            if self._has_tone_mapping or not field.metadata["is_tone_control"]
+        ]
         suffixes = [*SUFFIXES, *RAW_SUFFIXES, *VIDEO_SUFFIXES]
         return JSONResponse({"photos": photos, "controls": controls, "suffixes": suffixes})
 
@@ -189,22 +180,22 @@ class _Api:
             raise HTTPException(404, "this photo has no preview")
         max_side = FULL_SIDE if "full_size" in request.query_params else REDUCED_SIDE
         with self._preview_lock:
-            if self._preview is None or (self._preview.source, self._preview.max_side) != (source, max_side):
-                self._preview = Preview(source, max_side, self._has_tone_mapping)
-            photo = self._preview.render(**self._read_controls(request))
+            if self._preview is None or self._preview[0] is not source or self._preview[1] != max_side:
+                self._preview = source, max_side, reduce_restoration(source, max_side)
+            photo = self._create_pipeline(request, source).render_photo(self._preview[2])
             subtype = "png" if photo.has_transparency else "jpeg"
             return Response(encode_photo(Path(f"preview.{subtype}"), photo), media_type=f"image/{subtype}")
 
     def render_result(self, request: Request) -> Response:
         with self._download_lock:
-            content = _encode_result(self._find_entry(request), self._read_controls(request))
+            content = _encode_result(self._find_entry(request), self._create_pipeline(request))
         return Response(content, media_type="application/octet-stream")
 
     def render_archive(self, request: Request) -> Response:
         """The archive is complete before the response starts, so that an error cannot leave a truncated download."""
         entries = [entry for entry in self._list_entries(request) if not entry.error]
         names = list_archive_names([get_output_name(entry.source.name) for entry in entries])
-        controls = self._read_controls(request)
+        pipeline = self._create_pipeline(request)
 
         def iterate_chunks() -> Iterator[bytes]:
             with tempfile.TemporaryFile(dir=self._library.directory) as file:
@@ -212,7 +203,7 @@ class _Api:
                     for entry, name in zip(entries, names, strict=True):
                         member = zipfile.ZipInfo(name, time.localtime()[:6])
                         member.external_attr = (stat.S_IFREG | 0o644) << 16  # by default, only the owner could read it
-                        archive.writestr(member, _encode_result(entry, controls))
+                        archive.writestr(member, _encode_result(entry, pipeline))
                 file.seek(0)
                 yield b""
                 yield from iter(lambda: file.read(2**20), b"")

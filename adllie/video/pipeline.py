@@ -12,12 +12,11 @@ from typing import NamedTuple
 import av
 import numpy as np
 
-from adllie.photos.comparison import build_comparison
-from adllie.photos.input_gain import apply_input_gain
+from adllie.photos.batch import build_comparison
 from adllie.photos.job_report import JobReport
 from adllie.photos.manifest import compute_file_digest
 from adllie.photos.output_plan import Job, open_output, write_output
-from adllie.photos.settings import Settings
+from adllie.pipeline import Pipeline
 from adllie.video.reading import VideoDecoder, VideoInfo, check_frames, open_decoder, probe_video
 from adllie.video.smoothing import FrameWeights, PulseMeter, add_offset, compute_cells
 from adllie.video.verification import verify_result
@@ -63,42 +62,42 @@ def _read_frames(decoder: VideoDecoder, pool: PoolSize) -> Iterator[Iterator[_Fr
 
 
 def enhance_video(
-    engine: Engine, info: VideoInfo, path: Path, settings: Settings, progress_callback: Callable[[], object]
+    engine: Engine, info: VideoInfo, path: Path, pipeline: Pipeline, progress_callback: Callable[[], object]
 ) -> None:
     """Write the result to `path`, which the caller must remove after an exception. Reports each enhanced frame."""
     # Converting a 1080p frame takes 10 to 25 ms in each direction. On a CPU the network takes far longer.
     pool = PoolSize(1, 1) if engine.device.type == "cpu" else PoolSize(min(max(count_cores() // 4, 1), 4), 8)
-    gain = settings.locked_input_gain or 1  # above 1 if the exposure is locked to a very dark raw photo
+    strength = pipeline.options.strength
 
     def enhance_frames(frames: Iterator[_Frame]) -> Iterator[tuple[_Frame, np.ndarray]]:
-        inputs = ((frame, apply_input_gain(frame.pixels, gain) if settings.strength else None) for frame in frames)
-        results = engine.enhance_arrays(
-            inputs, info.video.packet_count, tone=settings.tone, get_frame_weight=lambda frame: frame.weight
+        inputs = ((frame, pipeline.prepare_input(Photo(frame.pixels))[1]) for frame in frames)
+        results = pipeline.enhance_arrays(
+            engine, inputs, info.video.packet_count, get_frame_weight=lambda frame: frame.weight
         )
         for number, (frame, result) in enumerate(results, 1):
             if isinstance(result, UserError):
                 raise UserError(f"cannot enhance frame {number} of {info.path}: {result}")
             progress_callback()
-            yield frame, frame.pixels if result is None else result
+            yield frame, result
 
     def convert_result(result: tuple[_Frame, np.ndarray]) -> av.VideoFrame:
         frame, pixels = result
-        if settings.strength != 1:
-            pixels = np.rint(np.float32(settings.strength) * pixels + np.float32(1 - settings.strength) * frame.pixels)
+        if strength != 1:
+            pixels = np.rint(np.float32(strength) * pixels + np.float32(1 - strength) * frame.pixels)
         converted = decoder.frame_format.to_frame(pixels, encoder.pixel_format)
         converted.pts, converted.duration = frame.pts, frame.duration
         return converted
 
     with (
         open_decoder(info) as decoder,
-        open_encoder(path, decoder, settings.strip_metadata) as encoder,
+        open_encoder(path, decoder, pipeline.options.strip_metadata) as encoder,
         _read_frames(decoder, pool) as frames,
         prefetch_items(convert_result, enhance_frames(frames), pool) as converted_frames,
         WriteQueue(pool._replace(thread_count=1)) as write_queue,
     ):
         for frame in converted_frames:
             write_queue.submit_task(functools.partial(encoder.encode_frame, frame), frame.width * frame.height)
-    verify_result(decoder, path, settings.strip_metadata)
+    verify_result(decoder, path, pipeline.options.strip_metadata)
 
 
 def _read_frame_at(info: VideoInfo, index: int) -> Photo:
@@ -122,11 +121,11 @@ def read_exposure_reference(path: Path) -> Photo:
     return _read_frame_at(info, step * int(np.argsort(levels)[round(0.9 * (len(levels) - 1))]))
 
 
-def _run_job(engine: Engine, job: Job, settings: Settings, report: JobReport) -> None:
+def _run_job(engine: Engine, job: Job, pipeline: Pipeline, report: JobReport) -> None:
     source = job.photo.path
     digest = compute_file_digest(source)  # first, so that a file that changes meanwhile counts as changed
     if job.target:
-        info, is_copy = probe_video(source), not (settings.strength or settings.strip_metadata)
+        info, is_copy = probe_video(source), not (pipeline.options.strength or pipeline.options.strip_metadata)
         if is_copy or engine.device.type == "cpu":  # on a CPU, decoding takes seconds and enhancing can take hours
             check_frames(info)
         with open_output(job.target, source, digest) as file:
@@ -134,7 +133,7 @@ def _run_job(engine: Engine, job: Job, settings: Settings, report: JobReport) ->
                 shutil.copyfile(source, file.name)
             else:
                 with report.count_frames(source, info.video.packet_count) as progress_callback:
-                    enhance_video(engine, info, Path(file.name), settings, progress_callback)
+                    enhance_video(engine, info, Path(file.name), pipeline, progress_callback)
     if job.comparison:
         result = job.target.path if job.target else job.existing_result
         assert result is not None
@@ -142,10 +141,10 @@ def _run_job(engine: Engine, job: Job, settings: Settings, report: JobReport) ->
         write_output(job.comparison, encode_photo(job.comparison.path, comparison), source, digest)
 
 
-def enhance_videos(engine: Engine, jobs: list[Job], settings: Settings, report: JobReport) -> None:
+def enhance_videos(engine: Engine, jobs: list[Job], pipeline: Pipeline, report: JobReport) -> None:
     for job in jobs:
         try:
-            _run_job(engine, job, settings, report)
+            _run_job(engine, job, pipeline, report)
         except (UserError, OSError) as error:
             report.record_job(job, error)
         else:

@@ -11,18 +11,15 @@ from torch import Tensor
 
 from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError
+from adllie_arch.tone_mapping import tone_map_output
 from adllie_model.data.layouts import StorePair
 from adllie_model.data.pairing import Pair, PairedImages, find_pairs, match_pairs
 from adllie_model.data.storage import DirectoryStore, open_store
 from adllie_model.evaluation.scoring import Scorer, apply_self_ensemble, convert_to_8bit_range
 from adllie_model.image_io.images import to_tensor
-from adllie_model.inference.batch_runner import RunOptions
-from adllie_model.inference.batching import count_pixels
-from adllie_model.inference.engine import Engine, Item
-from adllie_model.inference.forward import check_finite
-from adllie_model.inference.noise_estimates import compute_noise_row
+from adllie_model.inference.batch_runner import RunOptions, check_finite, count_pixels
+from adllie_model.inference.engine import Engine, Item, compute_noise_row
 from adllie_model.inference.threads import PoolSize, choose_reader_pool, count_cores, prefetch_items
-from adllie_model.inference.tone import DEFAULT_TONE
 from adllie_model.inference.transfer import Image, upload_tensor
 from adllie_model.metrics.fidelity import PixelwiseMetric
 from adllie_model.runtime.progress import track_progress
@@ -60,13 +57,12 @@ def enhance_for_scoring(
 ) -> Iterator[tuple[Item, Tensor, Tensor | None]]:
     """Yield each item with its 8-bit result, and with its `compute_noise_row`. An error names `str(item)`."""
     options = RunOptions(
-        ensemble=apply_self_ensemble if ensemble else None,
-        keep_estimates=engine.network.predicts_noise,
-        tone=DEFAULT_TONE,
+        ensemble=apply_self_ensemble if ensemble else None, keep_estimates=engine.network.predicts_noise
     )
     for item, result in engine.run_images(inputs, image_count, options):
         check_finite(result.is_finite, str(item))
-        yield item, convert_to_8bit_range(result.image), compute_noise_row(engine.network, result.estimates)
+        image = convert_to_8bit_range(tone_map_output(engine.network, result.image))
+        yield item, image, compute_noise_row(engine.network, result.estimates)
 
 
 @contextlib.contextmanager

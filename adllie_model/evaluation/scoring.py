@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from adllie_model.image_io.images import to_array, to_tensor
-from adllie_model.inference.noise_estimates import unpack_noise_row
+from adllie_model.inference.engine import unpack_noise_row
 from adllie_model.metrics.fidelity import compute_luma
 from adllie_model.metrics.metric import Metric, NotComputableError, SetMetric
 

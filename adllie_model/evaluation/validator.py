@@ -18,17 +18,15 @@ from adllie_arch.backbone import Backbone
 from adllie_model.evaluation.score_files import describe_missing_scores, list_protocol_flags, write_scores
 from adllie_model.evaluation.scoring import Scorer, Scores, apply_self_ensemble, convert_to_8bit_range
 from adllie_model.image_io.images import to_array, write_image
-from adllie_model.inference.batch_runner import Result, RunOptions
-from adllie_model.inference.batching import count_pixels
-from adllie_model.inference.engine import Engine
-from adllie_model.inference.forward import check_finite, get_network_device
-from adllie_model.inference.noise_estimates import compute_noise_row
+from adllie_model.inference.batch_runner import Result, RunOptions, check_finite, count_pixels
+from adllie_model.inference.engine import Engine, compute_noise_row
 from adllie_model.inference.profiling import count_parameters
 from adllie_model.inference.threads import WriteQueue, choose_reader_pool, choose_writer_pool, prefetch_items
 from adllie_model.inference.transfer import upload_tensor
 from adllie_model.metrics.metric import Metric
 from adllie_model.options import Count
 from adllie_model.runtime.acceleration import disable_cudnn_benchmark
+from adllie_model.runtime.device import get_network_device
 
 _PREVIEW_COUNT = 4
 _MAX_PREVIEW_SIDE = 600

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from adllie_arch.backbone import Backbone, Outputs
-from adllie_model.inference.forward import get_network_device, use_precision
 from adllie_model.runtime.acceleration import choose_tuning, store_channels_last
 from adllie_model.runtime.compilation import CompiledModule
 from adllie_model.runtime.cuda_graph import GraphedStep
+from adllie_model.runtime.device import get_network_device, use_precision
 
 
 class Accelerated:

@@ -1,8 +1,9 @@
 """The engine's untiled path: batches a stream of images, and overlaps the device with the consumer."""
 
+import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,26 +13,25 @@ from torch import Tensor
 
 from adllie_arch.backbone import Backbone, Outputs, pad_to_multiple
 from adllie_arch.errors import UserError
-from adllie_model.inference.batching import count_pixels, group_images
 from adllie_model.inference.compile_policy import CompilePolicy, estimate_compile_seconds
 from adllie_model.inference.compiled_forward import CompiledForward
-from adllie_model.inference.forward import compute_finite_flags, use_precision
-from adllie_model.inference.smoothing import Smooth, Smoother
-from adllie_model.inference.tone import ToneOptions, tone_map_batch
 from adllie_model.inference.transfer import Image, quantize_images, start_download, upload_images
 from adllie_model.runtime.acceleration import disable_cudnn_benchmark
+from adllie_model.runtime.device import use_precision
 
 Item = TypeVar("Item")
 
+_MAX_BATCH_SIZE = 32
+
 
 class Result(NamedTuple):
-    image: Tensor  # (3, H, W) on the device, unclamped unless it is tone-mapped
+    image: Tensor  # (3, H, W) on the device, unclamped
     is_finite: Tensor  # already on the host if the device is CUDA
     pixels: np.ndarray | None  # (H, W, 3), with `get_output_dtype`
     estimates: list[Tensor]  # (1, 2) for each forward pass, with `keep_estimates`
 
 
-Outcome = Result | UserError | torch.OutOfMemoryError | None
+Outcome = Result | UserError | torch.OutOfMemoryError
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,6 @@ class RunOptions:
     ensemble: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] | None = None  # such as the self-ensemble
     get_output_dtype: Callable[[Any], np.dtype] | None = None  # from an input image
     keep_estimates: bool = False
-    tone: ToneOptions | None = None  # applies only to a network with `needs_tone_mapping`
     get_frame_weight: Callable[[Any], float] | None = None  # from an item: for a video's `Smoother`
 
 
@@ -53,6 +52,43 @@ class _Batch:
     shape: tuple[int, ...] = ()  # empty if the network did not run
     launch_seconds: float = 0
     event: torch.cuda.Event | None = None
+
+
+def count_pixels(image: Image) -> int:
+    height, width = image.shape[1:] if isinstance(image, Tensor) else image.shape[:2]
+    return height * width
+
+
+def check_finite(is_finite: Tensor, image_name: str | None = None, remedy: str = "check the weights") -> None:
+    """Raise UserError unless the flag is set. Quantization would turn NaN into a black image."""
+    if not is_finite:
+        subject = "the network's result" if image_name is None else f"the result for {image_name}"
+        raise UserError(f"{subject} is not finite: {remedy}")
+
+
+class Smoother:
+    """A moving average of statistics over a video's frames. It does not synchronize with the device.
+
+    `get_weight` returns an item's weight against the average of the earlier items; 1 resets the average. Without it,
+    statistics pass unchanged.
+    """
+
+    def __init__(self, get_weight: Callable[[Any], float] | None = None) -> None:
+        self.get_weight = get_weight
+        self.averages: Outputs = {}
+
+    def smooth_statistics(self, items: Sequence[Any], statistics: Outputs) -> Outputs:
+        """Return the averages at the next `items`, whose own statistics are (B, ...)."""
+        if self.get_weight is None:
+            return statistics
+        rows: list[Outputs] = []
+        for index, weight in enumerate(map(self.get_weight, items)):
+            self.averages = {
+                name: self.averages.get(name, values[index]).lerp(values[index], weight)
+                for name, values in statistics.items()
+            }
+            rows.append(self.averages)
+        return {name: torch.stack([row[name] for row in rows]) for name in statistics}
 
 
 class BatchRunner:
@@ -71,30 +107,35 @@ class BatchRunner:
         self.smoother = Smoother(options.get_frame_weight)
         self.last_finish_time = time.perf_counter()
 
-    def run_images(self, inputs: Iterable[tuple[Item, Image | None]]) -> Iterator[tuple[Item, Outcome]]:
-        """Yield each item in order, with its result, with the error that it alone caused, or with None for no image."""
+    def run_images(self, inputs: Iterable[tuple[Item, Image]]) -> Iterator[tuple[Item, Outcome]]:
+        """Yield each item in order, with its result or with the error that it alone caused."""
         pending: deque[_Batch] = deque()
         queue_length = int(self.device.type == "cuda")  # the device runs one batch while the caller consumes another
-        try:
-            for group in group_images(inputs, lambda: self.batch_pixels):
-                pending.extend(self._launch_with_retry(group))
-                while len(pending) > queue_length:
-                    yield from self._finish_batch(pending.popleft())
-            while pending:
+        for group in self._group_images(inputs):
+            pending.extend(self._launch_with_retry(group))
+            while len(pending) > queue_length:
                 yield from self._finish_batch(pending.popleft())
-        finally:
-            self.compiled.release_memory()
+        while pending:
+            yield from self._finish_batch(pending.popleft())
+
+    def close(self) -> None:
+        self.compiled.release_memory()
+
+    def _group_images(self, inputs: Iterable[tuple[Item, Image]]) -> Iterator[list[tuple[Item, Image]]]:
+        """Yield consecutive images of one shape and dtype, within `batch_pixels`."""
+        for _, run in itertools.groupby(inputs, lambda entry: (entry[1].shape, str(entry[1].dtype))):
+            for first in (entries := iter(run)):
+                batch_size = min(self.batch_pixels // count_pixels(first[1]), _MAX_BATCH_SIZE)
+                yield [first, *itertools.islice(entries, max(batch_size - 1, 0))]
 
     def _launch_with_retry(self, group: list[tuple[Any, Any]]) -> list[_Batch]:
         """Halve a batch that fails, until the failure belongs to one image."""
         items, images = [item for item, _ in group], [image for _, image in group]
-        if images[0] is None:
-            return [_Batch(items, [None])]
-        half = len(group) // 2
+        half, averages = len(group) // 2, self.smoother.averages
         try:
-            with self.smoother.open_batch(items) as smooth:
-                return [self._launch_batch(items, images, smooth)]
+            return [self._launch_batch(items, images)]
         except (torch.OutOfMemoryError, UserError) as error:
+            self.smoother.averages = averages
             if not half:  # a copy, as the traceback holds the activations
                 return [_Batch(items, [type(error)(*error.args)])]
             if isinstance(error, torch.OutOfMemoryError):
@@ -102,23 +143,22 @@ class BatchRunner:
         return self._launch_with_retry(group[:half]) + self._launch_with_retry(group[half:])
 
     @torch.no_grad()
-    def _launch_batch(self, items: list[Any], images: list[Image], smooth: Smooth) -> _Batch:
+    def _launch_batch(self, items: list[Any], images: list[Image]) -> _Batch:
         start_time, options = time.perf_counter(), self.options
         inputs = upload_images(images, self.device)
         may_compile = self.may_compile and self.policy.should_compile(inputs.shape)
         estimates: list[Tensor] = []
 
         def run_view(view: Tensor) -> Tensor:
-            conditioning = smooth(self.network.compute_conditioning(view)) if options.get_frame_weight else {}
+            statistics = self.network.compute_conditioning(view) if options.get_frame_weight else {}
+            conditioning = self.smoother.smooth_statistics(items, statistics)
             padded = pad_to_multiple(view, options.pad_multiple)
             output = self._run_network(padded, conditioning, may_compile, estimates)
             return output[..., : self.network.scale * view.shape[2], : self.network.scale * view.shape[3]]
 
         with disable_cudnn_benchmark(), use_precision(self.device):
             outputs = options.ensemble(run_view, inputs) if options.ensemble else run_view(inputs)
-            is_finite = start_download(compute_finite_flags(outputs))
-            if options.tone and self.network.needs_tone_mapping:
-                outputs = tone_map_batch(inputs, outputs, options.tone, smooth)
+            is_finite = start_download(outputs.isfinite().flatten(1).all(1))
         pixels: Any = [None] * len(items)
         if options.get_output_dtype:
             pixels = start_download(quantize_images(outputs, options.get_output_dtype(images[0]))).numpy()

@@ -1,9 +1,11 @@
 """Runs a network for `enhance`, `evaluate`, validation, the paper's figures and the export's comparison."""
 
 import contextlib
+import copy
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,24 +16,62 @@ from adllie_arch.backbone import Backbone, Outputs
 from adllie_arch.errors import UserError
 from adllie_model.image_io.color import get_intermediate_dtype
 from adllie_model.inference import tiling
-from adllie_model.inference.batch_runner import BatchRunner, Outcome, Result, RunOptions
-from adllie_model.inference.batching import choose_batch_pixels, count_pixels
-from adllie_model.inference.forward import check_finite, compute_finite_flags, get_network_device, use_precision
-from adllie_model.inference.memory_budget import MemoryEstimator, choose_memory_budget
-from adllie_model.inference.network_device import choose_network_device
-from adllie_model.inference.noise_estimates import compute_noise_row, unpack_noise_row
-from adllie_model.inference.smoothing import Smooth, Smoother, skip_smoothing
+from adllie_model.inference.batch_runner import BatchRunner, Result, RunOptions, check_finite, count_pixels
+from adllie_model.inference.memory_budget import MemoryEstimator, choose_batch_pixels, choose_memory_budget
 from adllie_model.inference.tiling import ProgressCallback, ignore_progress
-from adllie_model.inference.tone import DEFAULT_TONE, ToneOptions, tone_map_array
 from adllie_model.inference.transfer import Image, quantize_images, upload_images
 from adllie_model.runtime.acceleration import disable_cudnn_benchmark
-from adllie_model.runtime.device import choose_device
+from adllie_model.runtime.device import choose_device, get_network_device, use_precision
 
 Item = TypeVar("Item")
 
 # A CPU tile has the larger of these two sizes. Beyond that, page faults cost as much as the smaller overlap saves.
 _CPU_TILE_PIXELS = 1280**2
 _CPU_TILE_BUDGET_FRACTION = 0.75
+_PROBE_SHAPE = (1, 3, 75, 101)  # odd, as MPS implements some operators only for divisible sizes
+
+
+@torch.no_grad()
+def matches_cpu_result(network: Backbone, device: str) -> bool:
+    """Return True if a copy of `network` runs on `device`, with the same result as on the CPU."""
+    probe = 0.2 * torch.rand(_PROBE_SHAPE, generator=torch.Generator().manual_seed(0))
+    replica = copy.deepcopy(network).cpu().eval()
+    expected = replica(probe)
+    try:
+        return torch.allclose(replica.to(device)(probe.to(device)).cpu(), expected, rtol=1e-3, atol=2e-4)
+    except (RuntimeError, TypeError):  # a missing operator, or float64
+        return False
+
+
+def choose_network_device(network: Backbone) -> torch.device:
+    """Return CUDA if it is available, else Apple's MPS if `network` works there, else the CPU."""
+    device = choose_device()
+    if device.type == "cpu" and torch.backends.mps.is_available() and matches_cpu_result(network, "mps"):
+        return choose_device("mps")
+    return device
+
+
+@torch.no_grad()
+def compute_noise_row(network: Backbone, estimates: Sequence[Tensor]) -> Tensor | None:
+    """Return k, sigma and both weights of each gate, on the device. None if there are no `estimates`.
+
+    `estimates` has one (1, 2) tensor for each forward pass; those of a self-ensemble are averaged on the unit scale.
+    """
+    if not estimates:
+        return None
+    outputs = network.describe_noise(torch.stack(list(estimates)).mean(0))
+    return torch.cat([outputs["noise_parameters"].flatten(), outputs["gate_weights"].flatten()])
+
+
+def unpack_noise_row(row: Tensor | list[float]) -> dict[str, Any]:
+    """Return the JSON record of a row of `compute_noise_row`."""
+    shot, read, *weights = row.tolist() if isinstance(row, Tensor) else row
+    pairs = zip(weights[::2], weights[1::2], strict=True)
+    return {"shot": shot, "read": read, "gates": [{"gaussian": first, "poisson": second} for first, second in pairs]}
+
+
+def _count_padded_pixels(image: np.ndarray) -> int:
+    return math.prod(max(side, tiling.ALIGNMENT) for side in image.shape[:2])
 
 
 class Engine:
@@ -71,67 +111,61 @@ class Engine:
 
         The caller passes `Result.is_finite` to `check_finite`, when it is ready to wait for the device.
         """
-        for item, outcome in self.create_runner(image_count, options).run_images(self._check_indexable(inputs)):
-            if not isinstance(outcome, Result):
-                raise UserError(f"cannot enhance {item}: {outcome}")
-            yield item, outcome
+        with contextlib.closing(self.create_runner(image_count, options)) as runner:
+            for item, outcome in runner.run_images(itertools.starmap(self._check_indexable, inputs)):
+                if not isinstance(outcome, Result):
+                    raise UserError(f"cannot enhance {item}: {outcome}")
+                yield item, outcome
 
-    def run_image(self, image: Image, tone: ToneOptions | None = DEFAULT_TONE) -> Tensor:
-        """Return the untiled (3, H, W) result on the device. Raises UserError if it is not finite."""
-        ((_, result),) = self.run_images([("the image", image)], 1, RunOptions(tone=tone))
+    def run_image(self, image: Image) -> Tensor:
+        """Return the untiled, unclamped (3, H, W) output on the device. Raises UserError if it is not finite."""
+        ((_, result),) = self.run_images([("the image", image)], 1, RunOptions())
         check_finite(result.is_finite)
         return result.image
 
-    def enhance_arrays(
+    def restore_arrays(
         self,
-        inputs: Iterable[tuple[Item, np.ndarray | None]],
+        inputs: Iterable[tuple[Item, np.ndarray]],
         image_count: int,
         progress_callback: ProgressCallback = ignore_progress,
-        tone: ToneOptions | None = DEFAULT_TONE,
-        get_output_dtype: Callable[[np.ndarray], np.dtype] = get_intermediate_dtype,
         get_frame_weight: Callable[[Item], float] | None = None,
-    ) -> Iterator[tuple[Item, np.ndarray | UserError | None]]:
-        """Yield each item in order, with its result or its error, or with None if it has no image.
+    ) -> Iterator[tuple[Item, Image | UserError]]:
+        """Yield each item in order, with the network's output for its (H, W, 3) sRGB image, or with its own error.
 
-        Images are (H, W, 3) sRGB, and are tiled if they exceed the memory budget. `tone` applies to a network with
-        `needs_tone_mapping`. A result has at least the precision of `get_output_dtype(image)`.
-
-        With `get_frame_weight`, the images are frames of one size, and a `Smoother` averages their conditioning and
-        exposure.
+        Within the memory budget, an output is an unclamped tensor on the device; above it, an array from `run_tiled`.
+        With `get_frame_weight`, the images are a video's frames, and a `Smoother` averages their conditioning.
         """
-        tone = tone if self.network.needs_tone_mapping else None
-        if tone and not tone.denoise:  # the network's result would have no weight
-            smoother = Smoother(get_frame_weight)
-            for item, image in inputs:
-                mapped = None
-                if image is not None:
-                    with smoother.open_batch([item]) as smooth:
-                        mapped = tone_map_array(image, image, tone, self.device, get_output_dtype(image), smooth)
-                yield item, mapped
-            return
-        untiled_inputs = (
-            ((item, image), image if image is not None and self._choose_tile_pixels(image) is None else None)
-            for item, image in inputs
-        )
-        get_weight = (lambda entry: get_frame_weight(entry[0])) if get_frame_weight else None
-        options = RunOptions(get_output_dtype=get_output_dtype, tone=tone, get_frame_weight=get_weight)
-        runner = self.create_runner(image_count, options)
-        for (item, image), outcome in runner.run_images(untiled_inputs):
-            with runner.smoother.open_batch([(item, image)]) as smooth:  # only a tiled image calls `smooth`
-                result = self._finish_array(image, outcome, progress_callback, smooth)
-                if tone and outcome is None and image is not None and isinstance(result, np.ndarray):  # it was tiled
-                    result = tone_map_array(image, result, tone, self.device, get_output_dtype(image), smooth)
-            yield item, result
-            del result  # or it would stay in memory while the next image is enhanced
+
+        def finish_untiled(outcome: Result | Exception) -> Tensor:
+            if not isinstance(outcome, Result):
+                raise outcome
+            check_finite(outcome.is_finite)
+            progress_callback(1)
+            return outcome.image
+
+        def run_over_budget(item: Item, image: np.ndarray, tile_pixels: int) -> np.ndarray:
+            with self._inference_scope():
+                conditioning = runner.smoother.smooth_statistics([item], self._compute_conditioning(image))
+                return self._run_over_budget(image, tile_pixels, conditioning, progress_callback)
+
+        options = RunOptions(get_frame_weight=get_frame_weight)
+        with contextlib.closing(self.create_runner(image_count, options)) as runner:
+            for tile_pixels, group in itertools.groupby(inputs, lambda entry: self._choose_tile_pixels(entry[1])):
+                if tile_pixels is None:
+                    for item, outcome in runner.run_images(group):
+                        yield item, self._catch_error(finish_untiled, outcome)
+                else:
+                    for item, image in group:
+                        yield item, self._catch_error(run_over_budget, item, image, tile_pixels)
 
     def run_tiled(
         self,
         image: np.ndarray,
         tile_pixels: int,
+        conditioning: Outputs | None = None,
         progress_callback: ProgressCallback = ignore_progress,
-        smooth: Smooth = skip_smoothing,
     ) -> np.ndarray:
-        """Return the network's result for (H, W, 3), as uint16 or float32, from tiles of at most `tile_pixels`.
+        """Return the network's output for (H, W, 3), as uint16 or float32, from tiles of at most `tile_pixels`.
 
         Raises GlobalContextError if tiles would not reproduce the untiled result.
         """
@@ -139,7 +173,7 @@ class Engine:
             raise tiling.GlobalContextError
         tile_pixels = max(tile_pixels, tiling.MIN_TILE_PIXELS)
         with self._inference_scope():
-            forward = self._bind_conditioning(image, smooth)
+            forward = functools.partial(self._run_array, conditioning or self._compute_conditioning(image))
             return tiling.run_in_tiles(forward, image, tile_pixels, self.tile_layout, progress_callback)
 
     def estimate_noise(self, image: np.ndarray) -> tuple[float, float]:
@@ -159,15 +193,15 @@ class Engine:
         """None if the network has global context."""
         dark_noise = np.random.default_rng(0).integers(0, 32, (64, 64, 3), np.uint8)
         with self._inference_scope():
-            return tiling.measure_tile_layout(self._bind_conditioning(dark_noise), self.network)
+            forward = functools.partial(self._run_array, self._compute_conditioning(dark_noise))
+            return tiling.measure_tile_layout(forward, self.network)
 
-    def _check_indexable(self, inputs: Iterable[tuple[Item, Image]]) -> Iterator[tuple[Item, Image]]:
-        for item, image in inputs:
-            try:
-                self.memory_estimator.check_indexable(count_pixels(image))
-            except UserError as error:
-                raise UserError(f"cannot enhance {item}: {error}") from None
-            yield item, image
+    def _check_indexable(self, item: Item, image: Image) -> tuple[Item, Image]:
+        try:
+            self.memory_estimator.check_indexable(count_pixels(image))
+        except UserError as error:
+            raise UserError(f"cannot enhance {item}: {error}") from None
+        return item, image
 
     @contextlib.contextmanager
     def _inference_scope(self) -> Iterator[None]:
@@ -180,55 +214,38 @@ class Engine:
     def _compute_conditioning(self, image: np.ndarray) -> Outputs:
         return self.network.compute_array_conditioning(image, self._upload_array)
 
-    def _bind_conditioning(self, image: np.ndarray, smooth: Smooth = skip_smoothing) -> tiling.Forward:
-        """Return a forward function for parts of `image`, conditioned on all of it."""
-        conditioning = smooth(self._compute_conditioning(image))
-
-        def run_tile(pixels: np.ndarray) -> Tensor:
-            output = self.network(self._upload_array(pixels), **conditioning)
-            check_finite(compute_finite_flags(output))
-            return output
-
-        return run_tile
+    def _run_array(self, conditioning: Outputs, pixels: np.ndarray) -> Tensor:
+        output = self.network(self._upload_array(pixels), **conditioning)
+        check_finite(output.isfinite().all())
+        return output
 
     def _choose_tile_pixels(self, image: np.ndarray) -> int | None:
         """Return None if the image fits in the memory budget untiled."""
-        height, width = (max(side, tiling.ALIGNMENT) for side in image.shape[:2])  # a network may pad it
+        pixel_count = _count_padded_pixels(image)
         with self._inference_scope():
-            capacity = self.memory_estimator.count_fitting_pixels(height * width)
-        if height * width <= max(capacity, tiling.MIN_TILE_PIXELS):
+            capacity = self.memory_estimator.count_fitting_pixels(pixel_count)
+        if pixel_count <= max(capacity, tiling.MIN_TILE_PIXELS):
             return None
         if self.device.type != "cpu":
             return capacity
         return min(capacity, max(_CPU_TILE_PIXELS, int(_CPU_TILE_BUDGET_FRACTION * capacity)))
 
     def _run_over_budget(
-        self, image: np.ndarray, tile_pixels: int, progress_callback: ProgressCallback, smooth: Smooth
+        self, image: np.ndarray, tile_pixels: int, conditioning: Outputs, progress_callback: ProgressCallback
     ) -> np.ndarray:
         """Run in tiles. A network with global context runs untiled instead, and may exceed a default budget."""
         with contextlib.suppress(tiling.GlobalContextError):
-            return self.run_tiled(image, tile_pixels, progress_callback, smooth)
-        pixel_count = math.prod(max(side, tiling.ALIGNMENT) for side in image.shape[:2])  # a network may pad it
-        with self._inference_scope():
-            self.memory_estimator.check_untiled_pass(pixel_count, may_exceed_budget=self.has_default_budget)
-            output = self._bind_conditioning(image, smooth)(image)
+            return self.run_tiled(image, tile_pixels, conditioning, progress_callback)
+        self.memory_estimator.check_untiled_pass(_count_padded_pixels(image), self.has_default_budget)
+        output = self._run_array(conditioning, image)
         progress_callback(1)
         return quantize_images(output, get_intermediate_dtype(image))[0].cpu().numpy()
 
-    def _finish_array(
-        self, image: np.ndarray | None, outcome: Outcome, progress_callback: ProgressCallback, smooth: Smooth
-    ) -> np.ndarray | UserError | None:
-        """Check the runner's outcome, or tile an image that was withheld from the runner."""
-        failure = None if isinstance(outcome, Result) else outcome
+    def _catch_error(self, function: Callable[..., Image], *arguments: Any) -> Image | UserError:
+        """Return an error without its traceback, which holds the activations."""
         try:
-            if isinstance(outcome, Result):
-                check_finite(outcome.is_finite)
-                progress_callback(1)
-                return outcome.pixels
-            if outcome is None and image is not None and (tile_pixels := self._choose_tile_pixels(image)) is not None:
-                return self._run_over_budget(image, tile_pixels, progress_callback, smooth)
-        except (UserError, torch.OutOfMemoryError) as error:
-            failure = type(error)(*error.args)  # without the traceback, which holds the activations
-        if isinstance(failure, torch.OutOfMemoryError):
+            return function(*arguments)
+        except UserError as error:
+            return UserError(*error.args)
+        except torch.OutOfMemoryError:
             return UserError(f"{self.device} ran out of memory: free some, or pass a lower --memory")
-        return failure

@@ -17,6 +17,7 @@ from adllie_arch.errors import UserError
 MAX_BYTES_PER_PIXEL = 10_000  # more than any of the nine networks needs at its published size
 _CPU_BUDGET = 2.5e9  # bytes. With PyTorch itself and three photos of 24 megapixels in flight, that stays under 4 GB.
 _OVERHEAD_FACTOR = 1.5  # for allocator fragmentation and kernel workspaces
+_MAX_BATCH_PIXELS = 2**21  # eight images of 400 x 600: enough to amortize the kernel launches
 _MIN_PROBE_SIDE = 128
 _MAX_PROBE_BYTES = 0.5e9  # of a probe that does not depend on the budget
 _MAX_GPU_TENSOR_ELEMENTS = 0.9 * 2**31  # some kernels use 32-bit indices; the factor allows for padding
@@ -41,6 +42,13 @@ def choose_memory_budget(device: torch.device) -> float:
     """Return bytes. The CPU budget is fixed if memory allows, so that a photo is tiled alike on every machine."""
     budget_bytes = 0.6 * get_free_bytes(device)  # cuDNN's workspaces need part of the free memory
     return budget_bytes if device.type == "cuda" else min(_CPU_BUDGET, budget_bytes)
+
+
+def choose_batch_pixels(device: torch.device, memory_bytes: float) -> int:
+    """Return the pixel budget of a batch. It is 0, so one image per batch, on every device but CUDA."""
+    if device.type != "cuda":
+        return 0
+    return int(min(_MAX_BATCH_PIXELS, memory_bytes / MAX_BYTES_PER_PIXEL))
 
 
 class PeakMemoryMode(TorchFunctionMode):

@@ -172,7 +172,7 @@ def _measure_differences(session: Any, engine: Engine, shapes: Iterable[tuple[in
     for shape in shapes:
         batch = 0.2 * torch.rand(shape, generator=generator)
         (actual,) = session.run(None, {"image": batch.numpy()})
-        expected = torch.stack([engine.run_image(image) for image in batch]).clamp(0, 1)
+        expected = _finish_image(engine.network, torch.stack([engine.run_image(image) for image in batch]))
         differences.append((torch.from_numpy(actual) - expected).abs().flatten())
     return torch.cat(differences)
 

@@ -16,8 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError, summarize_error
 from adllie_model.inference.engine import Engine
-from adllie_model.inference.forward import get_network_device
 from adllie_model.inference.memory_budget import MAX_BYTES_PER_PIXEL, PeakMemoryMode, get_free_bytes
+from adllie_model.runtime.device import get_network_device
 
 Shape = tuple[int, int, int, int]  # (B, 3, H, W)
 

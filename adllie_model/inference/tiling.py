@@ -7,7 +7,7 @@ statistics: these come from a pass over a subsampled copy, and additive ones are
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 from adllie_arch.backbone import Backbone
-from adllie_arch.errors import UserError
-from adllie_arch.frame import record_statistics
+from adllie_arch.frame import Statistics, record_statistics
 from adllie_model.image_io.color import get_intermediate_dtype
 from adllie_model.image_io.pixels import from_unit_range, to_unit_range
-from adllie_model.inference.receptive_field import Forward, measure_radius
 
+Forward = Callable[[np.ndarray], Tensor]  # from (H, W, 3) pixels to a (1, 3, H, W) result on the network's device
 ProgressCallback = Callable[[float], object]  # receives each finished fraction of an image
 Grid = tuple[list[slice], list[slice]]  # rows and columns
 
@@ -29,13 +28,15 @@ MIN_TILE_PIXELS = 320**2  # smaller tiles would be mostly overlap
 _FADE_WIDTH = 16  # of the cross-fade in the middle of an overlap
 _SAMPLE_PIXELS = 128**2  # of the subsampled copy on which two sets of statistics are compared
 _STATISTICS_TOLERANCE = 0.01  # RMS difference between their results: 40 dB
+MAX_RADIUS = 320  # pixels; a dependence beyond it is global context
+_PIXEL_RANGES = ((0, 32), (128, 255))  # dark and bright
+# Both tolerances are relative to the mean output, which tone mapping may amplify.
+_GLOBAL_TOLERANCE = 1e-6  # inputs of one shape run the same kernels, so a local network's difference is 0
+_BORDER_TOLERANCE = 4e-3  # RMS: half of an 8-bit level at mid-grey
 
 
-class GlobalContextError(UserError):
+class GlobalContextError(Exception):
     """Tiles would not reproduce the untiled result."""
-
-    def __init__(self, message: str = "the network has global context, so it cannot run in tiles") -> None:
-        super().__init__(message)
 
 
 class TileLayout(NamedTuple):
@@ -43,14 +44,51 @@ class TileLayout(NamedTuple):
     overlap: int
 
 
-def measure_tile_layout(forward: Forward, network: Backbone) -> TileLayout | None:
-    """Return None if `network`, which `forward` runs, has global context."""
-    alignment = math.lcm(ALIGNMENT, network.size_multiple)
-    if (radius := measure_radius(forward, alignment)) is None:
+def _run_strip(
+    forward: Forward, strip: np.ndarray, is_vertical: bool, overrides: Sequence[Tensor] = ()
+) -> tuple[Tensor, Statistics]:
+    """Run an (H, W, 3) strip, transposed if `is_vertical`. The result's last axis is the strip's W."""
+    with record_statistics(overrides) as statistics:
+        output = forward(strip.swapaxes(0, 1) if is_vertical else strip)[0]
+    return (output.mT if is_vertical else output), statistics
+
+
+def _measure_strip_radius(
+    forward: Forward, strip: np.ndarray, perturbed: np.ndarray, tile: slice, is_vertical: bool
+) -> int | None:
+    """`perturbed` equals `strip` within the columns `tile`."""
+    baseline, statistics = _run_strip(forward, strip, is_vertical)
+    expected = _run_strip(forward, perturbed, is_vertical, statistics)[0][..., tile]
+    mean_output = expected.abs().mean()
+    if (expected - baseline[..., tile])[..., MAX_RADIUS:-MAX_RADIUS].abs().max() > _GLOBAL_TOLERANCE * mean_output:
         return None
+    # Besides the border error, this detects a dependence on the position or on the input's size.
+    actual = _run_strip(forward, strip[:, tile], is_vertical, statistics)[0]
+    is_inexact = ((actual - expected).square().mean((0, 1)).sqrt() > _BORDER_TOLERANCE * mean_output).cpu()
+    positions = torch.arange(len(is_inexact))
+    radius = int((torch.minimum(positions + 1, len(positions) - positions) * is_inexact).max())
+    return radius if radius <= MAX_RADIUS else None
+
+
+def measure_tile_layout(forward: Forward, network: Backbone) -> TileLayout | None:
+    """Measure the width of a tile's border that differs from the untiled result. Return None for global context.
+
+    The probe is a strip of noise, along each axis. A tile in its middle is dark and the rest bright, then the reverse.
+    """
+    alignment = math.lcm(ALIGNMENT, network.size_multiple)
+    random, radii = np.random.default_rng(0), []
+    tile_length = (math.ceil(2 * MAX_RADIUS / alignment) + 1) * alignment
+    tile = slice(3 * alignment, 3 * alignment + tile_length)
+    shape = (alignment, tile.stop + tile.start, 3)
+    for pixel_ranges, is_vertical in itertools.product(itertools.permutations(_PIXEL_RANGES), (False, True)):
+        strip, perturbed = (random.integers(low, high, shape, np.uint8) for low, high in pixel_ranges)
+        perturbed[:, tile] = strip[:, tile]
+        if (radius := _measure_strip_radius(forward, strip, perturbed, tile, is_vertical)) is None:
+            return None
+        radii.append(radius)
     # Tiles end on this multiple too, so that none is padded inside the image.
     multiple = alignment if network.is_third_party else math.lcm(_FADE_WIDTH, network.size_multiple)
-    return TileLayout(alignment, math.ceil((2 * radius + _FADE_WIDTH) / multiple) * multiple)
+    return TileLayout(alignment, math.ceil((2 * max(radii) + _FADE_WIDTH) / multiple) * multiple)
 
 
 def ignore_progress(fraction: float) -> None:
@@ -151,10 +189,7 @@ def _compute_statistics(
     forward: Forward, image: np.ndarray, grid: Grid, tile_pixels: int, progress_callback: ProgressCallback
 ) -> tuple[list[Tensor], float]:
     """Return the image's `whole_frame` statistics, and the fraction of the progress that is left to report."""
-    sample_stride, stride = (
-        _compute_stride(image, min(tile_pixels, _SAMPLE_PIXELS)),
-        _compute_stride(image, tile_pixels),
-    )
+    stride, sample_stride = _compute_stride(image, tile_pixels), _compute_stride(image, _SAMPLE_PIXELS)
     sample = image[::sample_stride, ::sample_stride]
     with record_statistics() as initial:
         forward(image[::stride, ::stride])

@@ -1,10 +1,13 @@
 """Chooses the device that a command runs on."""
 
+import contextlib
 import functools
+import itertools
 import logging
 import re
 
 import torch
+from torch import nn
 
 from adllie_arch.errors import UserError
 
@@ -54,3 +57,15 @@ def choose_device(name: str | torch.device | None = None, dtype: torch.dtype = t
         mismatch = str(name).startswith("cuda") and torch.cuda.is_available() and find_cuda_mismatch()
         raise UserError(mismatch or f"device '{name}' is unavailable: omit --device, or pass cpu or cuda:N") from error
     return probe.device
+
+
+def get_network_device(network: nn.Module) -> torch.device:
+    tensors = itertools.chain(network.parameters(), network.buffers())
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def use_precision(device: torch.device, bf16: bool = False) -> contextlib.AbstractContextManager[object]:
+    """Run in float32, even inside the caller's autocast. Only a direct user of `Accelerated` gets `bf16`."""
+    if not torch.amp.is_autocast_available(device.type):
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)

@@ -1,6 +1,5 @@
 """Properties of the tone mapping, on synthetic scenes. Levels are on the 8-bit scale."""
 
-import dataclasses
 import io
 import itertools
 import math
@@ -9,9 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from adllie_arch.errors import UserError
 from adllie_arch.tone_mapping import (
-    ToneControls,
     apply_parameters,
     build_parameters,
     compute_sample_indices,
@@ -22,7 +19,7 @@ from adllie_arch.tone_mapping import (
 
 SIZE = 128
 SUBJECT = (..., slice(40, 128), slice(40, 88))
-EXTREME_CONTROLS = [ToneControls(), ToneControls(5, 2), ToneControls(0, 2), ToneControls(-5, 0)]
+EXTREME_CONTROLS = [(0, 1), (5, 2), (0, 2), (-5, 0)]  # offset_ev and shadows
 
 
 def make_texture(minimum, maximum, size=(SIZE, SIZE), channel_count=1):
@@ -91,9 +88,7 @@ def test_subject_in_front_of_a_bright_textured_background_is_lifted():
 
 @pytest.mark.parametrize(("dark_level", "light_level"), [(15, 220), (25, 120), (30, 70)])
 def test_edge_has_no_halo(dark_level, light_level):
-    result = 255 * tone_map(
-        make_scene(light_level, torch.full((1, 3, SIZE, SIZE), dark_level / 255)), ToneControls(0, 2)
-    )
+    result = 255 * tone_map(make_scene(light_level, torch.full((1, 3, SIZE, SIZE), dark_level / 255)), 0, 2)
     row = result[0, 0, 100]
     for side in (row[:40], row[40:88]):
         assert side.max() - side.min() < 3
@@ -107,7 +102,7 @@ def test_portrait_on_a_black_backdrop_keeps_its_skin_tones():
 def test_dark_subject_with_specular_highlights_gets_no_global_gain():
     image = make_texture(35, 90)
     image[:, :, 60:64, 60:64] = 220 / 255
-    assert get_mean_level(tone_map(image, ToneControls(shadows=0))) < 1.05 * get_mean_level(image)
+    assert get_mean_level(tone_map(image, shadows=0)) < 1.05 * get_mean_level(image)
 
 
 @pytest.mark.parametrize(("backdrop_level", "expected_ratio"), [(1, 1.0), (5, 0.75)])
@@ -131,7 +126,7 @@ def test_coloured_light_keeps_its_colour(colour):
 
 @pytest.mark.parametrize("controls", EXTREME_CONTROLS)
 def test_no_value_is_raised_into_the_highlights(controls):
-    parameters = estimate_parameters(make_texture(0, 10), controls)
+    parameters = estimate_parameters(make_texture(0, 10), *controls)
     image = torch.rand(1, 3, SIZE, SIZE, generator=torch.Generator().manual_seed(0))
     result = apply_parameters(image, parameters)
     assert result.min() >= 0
@@ -142,7 +137,7 @@ def test_no_value_is_raised_into_the_highlights(controls):
 @pytest.mark.parametrize("make_image", [make_night_scene, lambda: make_scene(220, make_texture(2, 12))])
 def test_mapping_is_monotonic_at_every_position(make_image, controls):
     ramp = torch.linspace(0, 1, 256).view(-1, 1, 1, 1).expand(-1, 3, 16, 16)
-    result = apply_parameters(ramp, estimate_parameters(make_image(), controls))
+    result = apply_parameters(ramp, estimate_parameters(make_image(), *controls))
     assert (result.diff(dim=0) > -1e-6).all()
     assert result[0].max() == 0
 
@@ -191,22 +186,15 @@ def test_fade_has_no_jump():
 def test_exposure_is_in_stops_of_linear_light(exposure):
     image = make_texture(10, 250)
     image[:, :, :4, :4], image[:, :, -4:, -4:] = 50 / 255, 0  # black, so that no black level is subtracted
-    ratio = tone_map(image, ToneControls(exposure, shadows=0))[0, 0, 0, 0] / image[0, 0, 0, 0]
+    ratio = tone_map(image, exposure, shadows=0)[0, 0, 0, 0] / image[0, 0, 0, 0]
     assert 2.2 * math.log2(ratio) == pytest.approx(exposure, abs=0.1)
 
 
 def test_shadows_control_scales_the_lift():
     scene = make_scene(220, make_texture(10, 40))
-    levels = [get_mean_level(tone_map(scene, ToneControls(shadows=amount))[SUBJECT]) for amount in (0, 0.5, 1, 2)]
+    levels = [get_mean_level(tone_map(scene, shadows=amount)[SUBJECT]) for amount in (0, 0.5, 1, 2)]
     assert levels[0] == pytest.approx(get_mean_level(scene[SUBJECT]))
     assert all(higher > 1.1 * lower for lower, higher in itertools.pairwise(levels))
-
-
-@pytest.mark.parametrize("name", ["exposure", "shadows"])
-@pytest.mark.parametrize("value", [-5.1, 5.1, math.nan, math.inf, "1", None])
-def test_invalid_control_is_refused(name, value):
-    with pytest.raises(UserError, match=f"{name} must be a number from"):
-        dataclasses.replace(ToneControls(), **{name: value})
 
 
 def test_no_tensor_is_read_on_the_host():

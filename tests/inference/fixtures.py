@@ -1,14 +1,20 @@
 """Small networks and images for the engine's tests on every device."""
 
+import contextlib
+
 import numpy as np
 import torch
 
+from adllie.options import EnhanceOptions
+from adllie.pipeline import Pipeline
 from adllie_arch import RetinexFormerPlus
 from adllie_arch.backbone import Backbone
 from adllie_model.evaluation.validator import RunInfo, ValidationOptions, Validator
 from adllie_model.inference.batch_runner import RunOptions
 from adllie_model.inference.engine import Engine
 from adllie_model.metrics.registry import build_metrics
+
+PLAIN_PIPELINE = Pipeline(EnhanceOptions(), False, torch.device("cpu"))  # for a network without tone mapping
 
 
 class RecordingGain(Backbone):
@@ -48,7 +54,8 @@ def build_runner(network, images, batch_pixels=None, **options):
 
 
 def collect_outcomes(runner, images):
-    indices, outcomes = zip(*runner.run_images(enumerate(images)), strict=True)
+    with contextlib.closing(runner):
+        indices, outcomes = zip(*runner.run_images(enumerate(images)), strict=True)
     assert indices == tuple(range(len(images)))
     return outcomes
 

@@ -7,9 +7,9 @@ from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError
 from adllie_model.image_io.pixels import from_unit_range, to_unit_range
 from adllie_model.inference import Accelerated, accelerated, batch_runner
-from adllie_model.inference.batching import choose_batch_pixels
 from adllie_model.inference.compile_policy import CompilePolicy
 from adllie_model.inference.engine import Engine
+from adllie_model.inference.memory_budget import choose_batch_pixels
 from adllie_model.inference.transfer import quantize_images, upload_images
 from adllie_model.runtime.acceleration import Tuning
 from tests.inference.fixtures import (
@@ -160,6 +160,7 @@ def test_one_shape_is_compiled_in_float32_and_short_batches_are_padded(monkeypat
     assert_doubled(outcomes, images)
     assert compiled_shapes == [(3, 3, 12, 16)]
     assert network.batch_sizes == [3, 3]  # the first batch, and the other size
+    runner.close()
     assert runner.compiled.accelerated is None
 
 

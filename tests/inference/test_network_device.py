@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from adllie_model.inference import network_device
-from adllie_model.inference.network_device import choose_network_device, matches_cpu_result
+from adllie_model.inference import engine
+from adllie_model.inference.engine import choose_network_device, matches_cpu_result
 from adllie_model.runtime.device import choose_device
 from tests.photos.conftest import build_gain_network
 
@@ -12,8 +12,8 @@ def test_mps_is_chosen_only_for_a_network_that_runs_there(monkeypatch, is_suppor
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert choose_device(None, torch.float64).type == "cpu"
-    monkeypatch.setattr(network_device, "choose_device", lambda name="cpu": torch.device(name))
-    monkeypatch.setattr(network_device, "matches_cpu_result", lambda *_: is_supported)
+    monkeypatch.setattr(engine, "choose_device", lambda name="cpu": torch.device(name))
+    monkeypatch.setattr(engine, "matches_cpu_result", lambda *_: is_supported)
     assert choose_network_device(build_gain_network(2)).type == expected
 
 

@@ -8,14 +8,13 @@ from PIL import Image
 import adllie
 from adllie.photos import batch
 from adllie.photos.output_plan import InputPhoto, Job, Output
-from adllie.photos.settings import Settings
 from adllie_arch.errors import UserError
 from adllie_model.inference import engine
 from adllie_model.inference.threads import PoolSize
-from tests.inference.fixtures import RecordingGain, make_images
+from tests.inference.fixtures import PLAIN_PIPELINE, RecordingGain, make_images
 
 
-def test_failed_photos_are_named_in_order_and_the_rest_are_written(tmp_path, monkeypatch):
+def test_failed_photos_are_named_and_the_rest_are_written(tmp_path, monkeypatch):
     for name in ("choose_reader_pool", "choose_writer_pool"):
         monkeypatch.setattr(batch, name, lambda device: PoolSize(3, 6))
     images = make_images(5) + make_images(1, 330, 640) + make_images(2)  # index 5 is tiled
@@ -27,14 +26,14 @@ def test_failed_photos_are_named_in_order_and_the_rest_are_written(tmp_path, mon
     jobs[3].photo.path.write_bytes(b"corrupt")
     network, errors, progress = RecordingGain(), {}, []
     runner = engine.Engine(network, "cpu", memory=0.01, batch_pixels=1000)
-    batch.enhance_files(runner, jobs, Settings(), progress.append, errors.__setitem__)
-    assert list(errors) == jobs
+    batch.enhance_files(runner, jobs, PLAIN_PIPELINE, progress.append, errors.__setitem__)
+    assert errors.keys() == set(jobs)
     assert "1.png: the network's result is not finite" in str(errors[jobs[1]])
     assert "3.png" in str(errors[jobs[3]])
-    assert [job.target.path.exists() for job in jobs] == [error is None for error in errors.values()]
+    assert [job.target.path.exists() for job in jobs] == [errors[job] is None for job in jobs]
     for index in (0, 2, 4, 5, 6, 7):
         np.testing.assert_array_equal(Image.open(jobs[index].target.path), 2 * images[index])
-    assert [size for size in network.batch_sizes if size > 1] == [3, 2]
+    assert [size for size in network.batch_sizes if size > 1] == [4, 2]
     assert sum(progress) == pytest.approx(6)
 
 

@@ -12,12 +12,12 @@ from PIL import Image
 
 from adllie.photos import batch
 from adllie.photos.output_plan import find_photos, plan_jobs
-from adllie.photos.settings import Settings
 from adllie_arch import Defended, FourLLIEPlus, LEDNet, registry
 from adllie_arch.defence.predictor import unit_to_noise
 from adllie_model.host import dependency
 from adllie_model.inference.engine import Engine
 from tests.conftest import ROOT
+from tests.inference.fixtures import PLAIN_PIPELINE
 from tests.photos.conftest import (
     build_gain_network,
     get_error_lines,
@@ -135,7 +135,7 @@ def test_reading_and_writing_overlap_the_network(tmp_path, monkeypatch):
     monkeypatch.setattr(engine.network, "forward", wrap_with_barrier(engine.network.forward, 1))
     monkeypatch.setattr(batch, "write_output", wrap_with_barrier(batch.write_output, 0))
     jobs = plan_jobs(find_photos([tmp_path])[0], tmp_path / "out", str, overwrite=False).jobs
-    batch.enhance_files(engine, jobs, Settings(), float, lambda job, error: errors.append(error))
+    batch.enhance_files(engine, jobs, PLAIN_PIPELINE, float, lambda job, error: errors.append(error))
     assert errors == [None] * 3
 
 

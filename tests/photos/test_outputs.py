@@ -142,3 +142,14 @@ def test_attack_gives_each_photo_of_a_directory_its_own_reproducible_noise(tmp_p
     run_cli(*ATTACK, "in", "-o", "first", "--seed", 1)
     assert "--overwrite" in get_error_lines(capsys, *ATTACK, "in", "-o", "first", "--seed", 2)[-1]
     assert read_files(tmp_path / "first") == first
+
+
+def test_result_that_version_0_3_recorded_is_up_to_date(tmp_path, capsys):
+    """The manifest's line is from that version, for this input, this result and the `lol` weights."""
+    source, output = tmp_path / "a.ppm", tmp_path / "out"
+    source.write_bytes(b"P6 1 1 255 abc")
+    output.mkdir()
+    (output / "a.ppm").write_bytes(b"P6\n1 1\n255\n\x85\x86\x85")
+    (output / MANIFEST_NAME).write_text("70a41b9f3efd6bd4f530d42f8e725b3eb2cfef7e9ac40e26294267284f8c4f7c")
+    run_cli("enhance", source, "-o", output, "--weights", "lol", "--strength", 0.5)
+    assert "skipped 1 of 1" in capsys.readouterr().err

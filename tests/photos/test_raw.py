@@ -8,7 +8,7 @@ import pytest
 from PIL import ExifTags, Image
 
 import adllie
-from adllie.photos.input_gain import measure_input_gain, sample_photo
+from adllie.pipeline import measure_input_gain
 from adllie_model.image_io.metadata import parse_tags
 from adllie_model.image_io.photo import read_photo
 from tests.image_io.dng import expose_sensor, write_dng
@@ -63,7 +63,7 @@ def test_very_dark_shot_gives_the_colors_of_a_brighter_one(tmp_path):
 
 def test_input_gain_applies_to_very_dark_raw_files_only(tmp_path):
     dark, normal = (read_photo(write_shot(tmp_path / "a.dng", exposure)) for exposure in (0.003, 0.2))
-    assert measure_input_gain(dark) == measure_input_gain(sample_photo(dark)) > 3
+    assert measure_input_gain(dark) > 3
     assert measure_input_gain(normal) == measure_input_gain(dark.replace_fields(format="tiff")) == 1
     black = write_shot(tmp_path / "black.dng", 0)
     assert adllie.enhance(black, denoise=0).pixels.max() == 0

@@ -1,6 +1,8 @@
 """Tone mapping after the network, and its controls."""
 
+import dataclasses
 import json
+import math
 from pathlib import Path
 
 import imagecodecs
@@ -10,10 +12,12 @@ import torch
 from PIL import Image
 
 import adllie
+from adllie.options import EnhanceOptions
+from adllie.photos.enhance import OptionKeywords
 from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError
-from adllie_arch.tone_mapping import ToneControls, tone_map
-from adllie_model.inference import engine, tone
+from adllie_arch.tone_mapping import tone_map
+from adllie_model.inference import engine
 from tests.photos.conftest import build_gain_network, get_error_lines, make_dark_image, run_cli
 
 
@@ -32,7 +36,7 @@ def compute_expected(pixels, exposure=0, shadows=1, denoise=1):
     """Return the result on [0, 1], from one whole-frame call."""
     image = torch.from_numpy(pixels / (1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max)).float()
     image[..., 0] *= 1 - denoise / 2
-    return tone_map(image.permute(2, 0, 1)[None], ToneControls(exposure, shadows))[0].permute(1, 2, 0).numpy()
+    return tone_map(image.permute(2, 0, 1)[None], exposure, shadows)[0].permute(1, 2, 0).numpy()
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +74,7 @@ def test_strength_blends_the_final_result_and_alpha_is_kept():
 
 def test_batch_has_one_exposure_per_image_unless_locked(monkeypatch):
     monkeypatch.setattr(engine, "choose_batch_pixels", lambda *_: 10**4)
-    monkeypatch.setattr(tone, "_CPU_STRIP_PIXELS", 200)
+    monkeypatch.setattr("adllie.pipeline._CPU_STRIP_PIXELS", 200)
     first = make_dark_image(dtype=np.float32)
     second = first * np.where(np.arange(26) < 10, 1, 3).astype(np.float32)[:, None]  # its left part is the same
     network = RedAttenuator()
@@ -118,6 +122,19 @@ def test_invalid_control_is_one_line(capsys, options, message):
     (line,) = get_error_lines(capsys, "enhance", "a.png", "-o", "out", *options.split())
     assert message in line
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("name", ["exposure", "shadows", "denoise", "strength"])
+@pytest.mark.parametrize("value", [-5.1, 5.1, math.nan, math.inf, "1", None])
+def test_invalid_keyword_is_refused(name, value):
+    with pytest.raises(UserError, match=f"{name} must be a number from"):
+        adllie.enhance(make_dark_image(), **{name: value})
+
+
+def test_every_option_is_a_typed_keyword_and_no_other_is_accepted():
+    assert list(OptionKeywords.__annotations__) == [field.name for field in dataclasses.fields(EnhanceOptions)]
+    with pytest.raises(TypeError, match="unexpected keyword argument 'exposre'"):
+        adllie.enhance(make_dark_image(), exposre=1)
 
 
 def test_command_equals_the_python_call_and_records_its_controls(capsys):

@@ -4,7 +4,7 @@ from PIL import Image
 from torch import nn
 
 import adllie
-from adllie.photos.transparency import to_visible_srgb
+from adllie_model.image_io.color import to_visible_srgb
 from adllie_model.image_io.photo import Photo
 from tests.photos.conftest import make_dark_image, run_cli
 

@@ -9,11 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from adllie.options import EnhanceOptions
+from adllie.pipeline import Pipeline
 from adllie.video.smoothing import LEVEL, MAX_OFFSET, FrameWeights, PulseMeter, add_offset, compute_cells
 from adllie_arch import NightUNetPlus
 from adllie_model.inference import Accelerated
 from adllie_model.inference.engine import Engine
-from adllie_model.inference.smoothing import Smoother
 from adllie_model.inference.tiling import MIN_TILE_PIXELS
 from tests.inference.fixtures import build_runner, build_small_network, collect_outcomes, force_compiling, make_images
 from tests.photos.conftest import run_cli
@@ -90,15 +91,18 @@ def test_offset_is_bounded_and_never_wraps(values, height, width):
         assert np.abs(pixels.astype(int) - value).max() <= MAX_OFFSET * LEVEL
 
 
-def test_failed_batch_does_not_update_the_average():
-    smoother = Smoother(lambda weight: weight)
-    with smoother.open_batch([1, 0.5]) as smooth:
-        assert smooth({"gain": torch.tensor([2.0, 4.0])})["gain"].tolist() == [2, 3]
-    with pytest.raises(torch.OutOfMemoryError), smoother.open_batch([1]) as smooth:
-        smooth({"gain": torch.tensor([100.0])})
-        raise torch.OutOfMemoryError
-    with smoother.open_batch([0.5]) as smooth:
-        assert smooth({"gain": torch.tensor([5.0])})["gain"].tolist() == [4]
+def test_retried_batch_updates_the_average_once():
+    network, images = build_small_network(), make_images(5, dtype=np.float32)
+    options = {"batch_pixels": 2 * 12 * 16, "get_frame_weight": lambda index: 0.5}
+    expected = collect_outcomes(build_runner(network, images, **options), images)
+
+    def refuse_batches(module, inputs):
+        if len(inputs[0]) > 1:
+            raise torch.OutOfMemoryError
+
+    network.register_forward_pre_hook(refuse_batches)
+    outcomes = collect_outcomes(build_runner(network, images, **options), images)
+    torch.testing.assert_close([result.image for result in outcomes], [result.image for result in expected])
 
 
 @pytest.mark.filterwarnings("error:compiling the network failed")
@@ -133,8 +137,8 @@ def test_tiled_frames_are_smoothed_like_untiled_ones():
 
     def enhance_frames(memory, get_frame_weight):
         fractions = []  # only tiles report progress
-        results = Engine(network, "cpu", memory).enhance_arrays(
-            enumerate(images), 2, fractions.append, get_frame_weight=get_frame_weight
+        results = Pipeline(EnhanceOptions(), True, torch.device("cpu")).enhance_arrays(
+            Engine(network, "cpu", memory), enumerate(images), 2, fractions.append, get_frame_weight
         )
         return np.stack([result for _, result in results]), len(fractions) > len(images)
 

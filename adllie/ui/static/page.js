@@ -35,15 +35,16 @@ function recordError(error, name) {
 
 // Controls
 
-function createControl({name, label, default: defaultValue, limits}) {
-  const control = getElement(limits ? "slider" : "checkbox").content.cloneNode(true);
+function createControl({name, label, default: defaultValue, limits, description}) {
+  const isSlider = limits.length > 0;
+  const control = getElement(isSlider ? "slider" : "checkbox").content.cloneNode(true);
   const inputs = [...control.querySelectorAll("input")];
   const storage = name === "strip_metadata" ? localStorage : sessionStorage; // a privacy choice outlives the tab
-  const property = limits ? "value" : "checked";
-  control.querySelector("span").textContent = label;
+  const property = isSlider ? "value" : "checked";
+  Object.assign(control.querySelector("span"), {textContent: label, title: description});
   inputs.at(-1).name = name;
   for (const input of inputs) {
-    if (limits) Object.assign(input, {min: limits[0], max: limits[1], defaultValue, ariaLabel: label});
+    if (isSlider) Object.assign(input, {min: limits[0], max: limits[1], defaultValue, ariaLabel: label});
     input[property] = Number(storage[name] ?? defaultValue);
     input.addEventListener("input", () => {
       if (!input.validity.valid) return; // a number is still being typed

@@ -38,6 +38,7 @@ setup(
     packages=find_packages(include=["adllie*"]),
     package_data={
         "adllie.experiments": ["*.yml"],
+        "": ["py.typed"],
         "adllie.ui": ["static/*"],
         "adllie_arch.weights": ["*.pth"],
         "adllie.cli": ["*.yml"],

@@ -26,8 +26,8 @@ from adllie_model.image_io.pixels import (
     to_unit_range,
 )
 from adllie_model.inference.batch_runner import Smoother
-from adllie_model.inference.engine import Engine, Item
-from adllie_model.inference.tiling import ProgressCallback, ignore_progress
+from adllie_model.inference.engine import Engine, Item, ignore_progress
+from adllie_model.inference.tiling import ProgressCallback
 from adllie_model.inference.transfer import Image, quantize_images, upload_images, upload_tensor
 from adllie_model.runtime.device import use_precision
 from adllie_model.srgb import apply_soft_gain, decode_srgb, encode_srgb

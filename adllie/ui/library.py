@@ -23,8 +23,7 @@ from adllie_arch.errors import UserError, summarize_error
 from adllie_model.image_io.color import to_visible_srgb
 from adllie_model.image_io.photo import Photo, read_photo
 from adllie_model.image_io.pixels import DecodedImage, from_unit_range, to_unit_range
-from adllie_model.inference.engine import Engine
-from adllie_model.inference.tiling import ignore_progress
+from adllie_model.inference.engine import Engine, ignore_progress
 
 MAX_PHOTO_COUNT = 50  # each holds up to three file descriptors, and macOS allows a process 256 by default
 MAX_STORAGE_BYTES = 10 * 10**9

@@ -25,8 +25,7 @@ from adllie_model.inference.threads import WriteQueue, choose_reader_pool, choos
 from adllie_model.inference.transfer import upload_tensor
 from adllie_model.metrics.metric import Metric
 from adllie_model.options import Count
-from adllie_model.runtime.acceleration import disable_cudnn_benchmark
-from adllie_model.runtime.device import get_network_device
+from adllie_model.runtime.device import disable_cudnn_benchmark, get_network_device
 
 _PREVIEW_COUNT = 4
 _MAX_PREVIEW_SIDE = 600

@@ -1,5 +1,6 @@
 """The engine's untiled path: batches a stream of images, and overlaps the device with the consumer."""
 
+import functools
 import itertools
 import time
 from collections import deque
@@ -13,11 +14,9 @@ from torch import Tensor
 
 from adllie_arch.backbone import Backbone, Outputs, pad_to_multiple
 from adllie_arch.errors import UserError
-from adllie_model.inference.compile_policy import CompilePolicy, estimate_compile_seconds
-from adllie_model.inference.compiled_forward import CompiledForward
+from adllie_model.inference.compiled_forward import CompiledForward, CompilePolicy, estimate_compile_seconds
 from adllie_model.inference.transfer import Image, quantize_images, start_download, upload_images
-from adllie_model.runtime.acceleration import disable_cudnn_benchmark
-from adllie_model.runtime.device import use_precision
+from adllie_model.runtime.device import disable_cudnn_benchmark, use_precision
 
 Item = TypeVar("Item")
 
@@ -97,15 +96,21 @@ class BatchRunner:
     def __init__(
         self, network: Backbone, device: torch.device, batch_pixels: int, image_count: int, options: RunOptions
     ) -> None:
-        self.network, self.device, self.options = network, device, options
+        self.network, self.device, self.image_count, self.options = network, device, image_count, options
         # A third-party network may mix the samples of a batch, or be unsafe to capture in a CUDA graph.
         self.batch_pixels = 0 if network.is_third_party else batch_pixels
         # An ensemble alternates between two shapes.
         self.may_compile = device.type == "cuda" and not network.is_third_party and not options.ensemble
-        self.policy = CompilePolicy(image_count, estimate_compile_seconds(network))
-        self.compiled = CompiledForward(network)
         self.smoother = Smoother(options.get_frame_weight)
         self.last_finish_time = time.perf_counter()
+
+    @functools.cached_property
+    def policy(self) -> CompilePolicy:
+        return CompilePolicy(self.image_count, estimate_compile_seconds(self.network))
+
+    @functools.cached_property
+    def compiled(self) -> CompiledForward:
+        return CompiledForward(self.network)
 
     def run_images(self, inputs: Iterable[tuple[Item, Image]]) -> Iterator[tuple[Item, Outcome]]:
         """Yield each item in order, with its result or with the error that it alone caused."""
@@ -119,7 +124,8 @@ class BatchRunner:
             yield from self._finish_batch(pending.popleft())
 
     def close(self) -> None:
-        self.compiled.release_memory()
+        if self.may_compile:
+            self.compiled.release_memory()
 
     def _group_images(self, inputs: Iterable[tuple[Item, Image]]) -> Iterator[list[tuple[Item, Image]]]:
         """Yield consecutive images of one shape and dtype, within `batch_pixels`."""
@@ -146,14 +152,14 @@ class BatchRunner:
     def _launch_batch(self, items: list[Any], images: list[Image]) -> _Batch:
         start_time, options = time.perf_counter(), self.options
         inputs = upload_images(images, self.device)
-        may_compile = self.may_compile and self.policy.should_compile(inputs.shape)
+        should_compile = self.may_compile and self.policy.should_compile(inputs.shape)
         estimates: list[Tensor] = []
 
         def run_view(view: Tensor) -> Tensor:
             statistics = self.network.compute_conditioning(view) if options.get_frame_weight else {}
             conditioning = self.smoother.smooth_statistics(items, statistics)
             padded = pad_to_multiple(view, options.pad_multiple)
-            output = self._run_network(padded, conditioning, may_compile, estimates)
+            output = self._run_network(padded, conditioning, should_compile, estimates)
             return output[..., : self.network.scale * view.shape[2], : self.network.scale * view.shape[3]]
 
         with disable_cudnn_benchmark(), use_precision(self.device):
@@ -169,9 +175,11 @@ class BatchRunner:
         ]
         return _Batch(items, results, tuple(inputs.shape), time.perf_counter() - start_time, event)
 
-    def _run_network(self, images: Tensor, conditioning: Outputs, may_compile: bool, estimates: list[Tensor]) -> Tensor:
+    def _run_network(
+        self, images: Tensor, conditioning: Outputs, should_compile: bool, estimates: list[Tensor]
+    ) -> Tensor:
         keep_estimates = self.options.keep_estimates
-        if (output := self.compiled.run_batch(images, conditioning, may_compile)) is not None:
+        if self.may_compile and (output := self.compiled.run_batch(images, conditioning, should_compile)) is not None:
             if keep_estimates and self.network.predicts_noise:  # `Accelerated` returns only the image
                 estimates.append(self.network.estimate_noise(images))
             return output
@@ -189,6 +197,7 @@ class BatchRunner:
         finish_time = time.perf_counter()
         network_seconds = batch.launch_seconds + finish_time - start_time
         other_seconds = max(finish_time - self.last_finish_time - network_seconds, 0)
-        self.policy.record_batch(batch.shape or (1,), network_seconds, other_seconds)
+        if self.may_compile:
+            self.policy.record_batch(batch.shape or (1,), network_seconds, other_seconds)
         self.last_finish_time = finish_time
         return zip(batch.items, batch.outcomes, strict=True)

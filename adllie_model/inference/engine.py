@@ -18,10 +18,9 @@ from adllie_model.image_io.color import get_intermediate_dtype
 from adllie_model.inference import tiling
 from adllie_model.inference.batch_runner import BatchRunner, Result, RunOptions, check_finite, count_pixels
 from adllie_model.inference.memory_budget import MemoryEstimator, choose_batch_pixels, choose_memory_budget
-from adllie_model.inference.tiling import ProgressCallback, ignore_progress
+from adllie_model.inference.tiling import ProgressCallback
 from adllie_model.inference.transfer import Image, quantize_images, upload_images
-from adllie_model.runtime.acceleration import disable_cudnn_benchmark
-from adllie_model.runtime.device import choose_device, get_network_device, use_precision
+from adllie_model.runtime.device import choose_device, disable_cudnn_benchmark, get_network_device, use_precision
 
 Item = TypeVar("Item")
 
@@ -68,6 +67,10 @@ def unpack_noise_row(row: Tensor | list[float]) -> dict[str, Any]:
     shot, read, *weights = row.tolist() if isinstance(row, Tensor) else row
     pairs = zip(weights[::2], weights[1::2], strict=True)
     return {"shot": shot, "read": read, "gates": [{"gaussian": first, "poisson": second} for first, second in pairs]}
+
+
+def ignore_progress(fraction: float) -> None:
+    """The default progress callback."""
 
 
 def _count_padded_pixels(image: np.ndarray) -> int:

@@ -91,10 +91,6 @@ def measure_tile_layout(forward: Forward, network: Backbone) -> TileLayout | Non
     return TileLayout(alignment, math.ceil((2 * max(radii) + _FADE_WIDTH) / multiple) * multiple)
 
 
-def ignore_progress(fraction: float) -> None:
-    """The default progress callback."""
-
-
 def _split_axis(length: int, max_length: int, layout: TileLayout) -> list[slice]:
     """Cover an axis with the fewest overlapping spans, of nearly equal length."""
     if length <= max_length:
@@ -214,7 +210,7 @@ def run_in_tiles(
     image: np.ndarray,
     tile_pixels: int,
     layout: TileLayout,
-    progress_callback: ProgressCallback = ignore_progress,
+    progress_callback: ProgressCallback,
 ) -> np.ndarray:
     """Return the clamped result for (H, W, 3), in passes of about `tile_pixels` at most."""
     height, width = image.shape[:2]

@@ -1,6 +1,5 @@
 """The optimizations that `train.fast` enables on a device."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
@@ -64,16 +63,6 @@ class Tuning:
     def lower_level(self) -> "Tuning":
         """Return the tuning to try after this one has failed: first without compiling, then eager."""
         return replace(self, compiled=False) if self.compiled else Tuning(fused_optimiser=self.fused_optimiser)
-
-
-@contextlib.contextmanager
-def disable_cudnn_benchmark() -> Iterator[None]:
-    """Make cuDNN choose by heuristics. Its search reserves a workspace of any size that fits, for every new shape."""
-    was_enabled, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = was_enabled
 
 
 def store_channels_last(root: nn.Module, is_enabled: bool = True) -> None:

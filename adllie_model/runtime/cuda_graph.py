@@ -12,7 +12,7 @@ import torch
 
 from adllie_arch.backbone import Outputs
 from adllie_arch.errors import UserError, summarize_error
-from adllie_model.runtime.acceleration import disable_cudnn_benchmark
+from adllie_model.runtime.device import disable_cudnn_benchmark
 
 Batch = dict[str, torch.Tensor]
 _QUEUED_STEPS = 8

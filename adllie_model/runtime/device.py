@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import re
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -69,3 +70,13 @@ def use_precision(device: torch.device, bf16: bool = False) -> contextlib.Abstra
     if not torch.amp.is_autocast_available(device.type):
         return contextlib.nullcontext()
     return torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
+
+
+@contextlib.contextmanager
+def disable_cudnn_benchmark() -> Iterator[None]:
+    """Make cuDNN choose by heuristics. Its search reserves a workspace of any size that fits, for every new shape."""
+    was_enabled, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = was_enabled

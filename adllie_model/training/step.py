@@ -17,9 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from adllie_arch.backbone import Outputs
 from adllie_arch.errors import UserError
-from adllie_model.runtime.acceleration import Tuning, disable_cudnn_benchmark, store_channels_last
+from adllie_model.runtime.acceleration import Tuning, store_channels_last
 from adllie_model.runtime.compilation import CompiledModule, configure_compile_cache
 from adllie_model.runtime.cuda_graph import GraphedStep, use_stream
+from adllie_model.runtime.device import disable_cudnn_benchmark
 from adllie_model.runtime.fallback import find_failure, preserve_state
 from adllie_model.runtime.progress import report_compile_progress
 from adllie_model.training.batch import Batch, split_batch

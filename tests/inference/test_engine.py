@@ -7,7 +7,7 @@ from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError
 from adllie_model.image_io.pixels import from_unit_range, to_unit_range
 from adllie_model.inference import Accelerated, accelerated, batch_runner
-from adllie_model.inference.compile_policy import CompilePolicy
+from adllie_model.inference.compiled_forward import CompilePolicy
 from adllie_model.inference.engine import Engine
 from adllie_model.inference.memory_budget import choose_batch_pixels
 from adllie_model.inference.transfer import quantize_images, upload_images
@@ -132,6 +132,7 @@ def test_engine_does_not_count_the_consumer_as_network_time(monkeypatch, consume
     monkeypatch.setattr(batch_runner.time, "perf_counter", lambda: sum(durations))
     network.register_forward_pre_hook(lambda *_: durations.append(10))
     runner = build_runner(network, images)
+    runner.may_compile = True
     for _ in runner.run_images(enumerate(images)):
         durations.append(consumer_seconds)
     assert runner.policy.bottleneck_seconds == {(1, 3, 12, 16): expected_seconds}

@@ -47,8 +47,11 @@ def test_directory_of_photos_and_videos_resumes(tmp_path, capsys, command):
     run_cli(*command)
     assert "skipped 2 of 2 files" in capsys.readouterr().err
     assert "add --overwrite" in get_error_lines(capsys, *command, "--strength", 0.5)[0]
+    assert read_files(tmp_path / "out") == first_files
+    first_pixels = read_pixels("./out/trip/a:b %d.mp4").astype(float)
     run_cli(*command, "--overwrite")
-    assert read_files(tmp_path / "out") == first_files  # the encoder is deterministic
+    # With AVX-512, x264's output for the same frames varies between runs.
+    assert np.abs(read_pixels("./out/trip/a:b %d.mp4") - first_pixels).mean() < 1
 
 
 def test_relative_name_is_not_a_protocol(triple):

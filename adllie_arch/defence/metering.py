@@ -108,5 +108,5 @@ def attach_meter(network: Any) -> None:
     if network.scale != 1:
         raise UserError(f"meter requires a network of scale 1, got {network.scale}: remove meter")
     network.defence.meter, network.defence.grade = Meter(), Refinement()
-    if not isinstance(network, Metered):  # as after `type(metered_network)(...)`
-        network.__class__ = _derive_metered_class(type(network))
+    if not isinstance(network, Metered):  # it already is, if built by `type(metered_network)(...)`
+        network.__class__ = _derive_metered_class(network.__class__)

@@ -9,7 +9,7 @@ from adllie_arch.errors import UserError
 from adllie_arch.precision import promote_to_float32
 from adllie_model.losses.amd import AMDLoss
 from adllie_model.losses.consistency import NoiseConsistencyLoss
-from adllie_model.losses.reconstruction import compute_display_gain
+from adllie_model.losses.reconstruction import apply_display_gain
 from adllie_model.options import Count, validate_value
 from adllie_model.pds import PDS, AttackParameters
 from adllie_model.pds.sampling import create_generator
@@ -18,9 +18,7 @@ from adllie_model.pds.validation import check_image, check_tensor
 
 def brighten_image(network: Backbone, image: Tensor, reference: Tensor) -> Tensor:
     """AMD and the predictor's examples need normal light, which a target at the input's exposure lacks."""
-    if not network.needs_tone_mapping:
-        return image
-    return (image * compute_display_gain(reference).mean((2, 3), keepdim=True)).clamp(0, 1)
+    return apply_display_gain(image, reference) if network.needs_tone_mapping else image
 
 
 def _estimate_noise_batched(network: Backbone, images: Outputs) -> Outputs:

@@ -17,7 +17,7 @@ from adllie_arch.layers.fft import rfft2, to_polar
 from adllie_arch.networks.night_unet import CELL_SIZE, compute_local_mean, compute_local_scale
 from adllie_arch.precision import float32
 from adllie_model.losses.vgg import VGGFeatures, VGGName, compute_feature_distance
-from adllie_model.options import NonNegative, Positive
+from adllie_model.options import Count, NonNegative, Positive
 
 
 class _WeightedLoss(nn.Module):
@@ -86,6 +86,7 @@ class VGGLoss(nn.Module):
 
     `use_input_norm` and `range_norm` mean what they do in BasicSR's PerceptualLoss. The reduction "mean" averages
     over each layer's elements; "per_image_element" sums them and divides by the image's element count.
+    `max_samples` is as in `AMDLoss`. `brighten` brings targets at the input's exposure to normal light, as AMD does.
     """
 
     def __init__(
@@ -97,13 +98,19 @@ class VGGLoss(nn.Module):
         use_input_norm: bool = True,
         range_norm: bool = False,
         reduction: Literal["mean", "per_image_element"] = "mean",
+        max_samples: Count | None = None,
+        brighten: bool = False,
     ) -> None:
         super().__init__()
+        self.max_samples, self.brightens = max_samples, brighten
         self.layer_weights = [float(loss_weight) * float(weight) for weight in layer_weights.values()]
         self.range_norm, self.sums_elements = range_norm, reduction == "per_image_element"
         self.vgg = VGGFeatures(network, layer_weights, weights, use_input_norm)
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
+        prediction, target = prediction[: self.max_samples], target[: self.max_samples]
+        if self.brightens:
+            prediction, target = apply_display_gain(prediction, target), apply_display_gain(target, target)
         if self.range_norm:
             prediction, target = (prediction + 1) / 2, (target + 1) / 2
         terms = [
@@ -119,6 +126,11 @@ def compute_display_gain(target: Tensor) -> Tensor:
     """Return the (B, 1, H, W) gain, at least 1, that would bring each region of `target` to a normal exposure."""
     scale = compute_local_scale(compute_local_mean(pad_to_multiple(target, CELL_SIZE)))
     return (TYPICAL_MEAN / scale[..., : target.shape[2], : target.shape[3]]).clamp_min(1)
+
+
+def apply_display_gain(image: Tensor, target: Tensor) -> Tensor:
+    """Brighten `image` by the mean display gain of `target`, and clip it."""
+    return (image * compute_display_gain(target).mean((2, 3), keepdim=True)).clamp(0, 1)
 
 
 class RelativeLoss(nn.Module):

@@ -142,6 +142,13 @@ def test_vgg_loss_matches_analytic_value(vgg_files):
     torch.testing.assert_close(summed(first, second), expected)
 
 
+def test_vgg_loss_brightens_only_the_first_samples(vgg_files):
+    options = {"network": "vgg16", "weights": vgg_files["vgg16"]}
+    output, target = 0.1 * torch.rand(2, 3, 8, 8), torch.full((2, 3, 8, 8), 0.07)  # a gain of 0.45 / (0.07 + 0.02)
+    loss = VGGLoss({"relu2_1": 1}, max_samples=1, brighten=True, **options)(output, target)
+    torch.testing.assert_close(loss, VGGLoss({"relu2_1": 1}, **options)(5 * output[:1], 5 * target[:1]))
+
+
 def test_spectral_and_psnr_losses_match_analytic_values():
     # Flat 4 x 4 images differ by 16 * 0.1 in the real part of one of their 12 bins.
     assert FFTLoss(0.5)(make_constant_batch(0.5), make_constant_batch(0.6)).item() == pytest.approx(0.5 * 1.6 / 24)

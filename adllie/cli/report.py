@@ -18,11 +18,11 @@ def _split_names(text: str) -> list[str]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     names: dict[str, Any] = {"type": _split_names, "action": "extend", "default": [], "metavar": "A,B"}
-    add("runs", nargs="+", metavar="[NAME=]RUN", help="a sweep, a table, scores or images; repeat a NAME for its seeds")
+    add("runs", nargs="+", metavar="[NAME=]RUN", help="a sweep, scores, images or robustness; repeat NAME for seeds")
     add("--baseline", metavar="NAME", help="the row that differences are from; default: the first")
     add("--metrics", **names, help="default: all that the runs have")
     add("--lower-is-better", **names, help="for a metric whose direction the runs do not record")
-    add("--dataset", metavar="NAME", help="the test set, if the runs have several")
+    add("--dataset", metavar="NAME", help="the test set, if the runs have several, or one robustness condition")
     add("--allow-mixed", action="store_true", help="accept different protocols or images, and list them as notes")
     add("--seed", type=parse_non_negative_int, default=0, metavar="N", help="of the bootstrap")
     add("--format", dest="format_name", choices=FORMATS_BY_SUFFIX.values(), help="default: by -o's suffix, or markdown")
@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from adllie.experiments.report import Report
-    from adllie.experiments.sources import SourceOptions, load_results
+    from adllie.experiments.report import Report, format_conditions
+    from adllie.experiments.sources import SourceOptions, load_conditions
     from adllie_model.files import open_atomic
     from adllie_model.options import look_up_entry
 
@@ -48,15 +48,17 @@ def run(arguments: argparse.Namespace) -> None:
     if output:
         check_new_file(output, arguments.overwrite)
     options = build_from_arguments(SourceOptions, arguments, metric_weights=dict(arguments.metric_weights))
-    results = load_results(arguments.runs, options)
-    baseline = look_up_entry(arguments.baseline or results[0].name, {row.name: row for row in results}, "--baseline")
-    for name in (*arguments.metrics, *arguments.lower_is_better):
-        look_up_entry(name, dict.fromkeys(Report(results).metrics), "a metric of these runs")
-    report = Report(results, baseline, arguments.metrics, arguments.lower_is_better, arguments.seed)
-    if not arguments.allow_mixed and (mismatches := report.list_mismatches()):
-        remedy = "score all rows alike, or pass --allow-mixed to print the differences as notes"
-        raise UserError(f"{format_truncated_list(mismatches, 1)}: {remedy}")
-    text = report.format_text(format_name)
+    reports = {}
+    for condition, results in load_conditions(arguments.runs, options).items():
+        rows = {row.name: row for row in results}
+        baseline = look_up_entry(arguments.baseline or results[0].name, rows, "--baseline")
+        for name in (*arguments.metrics, *arguments.lower_is_better):
+            look_up_entry(name, dict.fromkeys(Report(results).metrics), "a metric of these runs")
+        reports[condition] = Report(results, baseline, arguments.metrics, arguments.lower_is_better, arguments.seed)
+        if not arguments.allow_mixed and (mismatches := reports[condition].list_mismatches()):
+            remedy = "score all rows alike, or pass --allow-mixed to print the differences as notes"
+            raise UserError(f"{format_truncated_list(mismatches, 1)}: {remedy}")
+    text = reports[""].format_text(format_name) if "" in reports else format_conditions(reports, format_name)
     console.print_document(text.removeprefix("\ufeff"))
     if output:
         with open_atomic(output, arguments.overwrite) as file:

@@ -7,7 +7,9 @@ import importlib.util
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from adllie import console
 from adllie.cli import argument_types as types
@@ -18,17 +20,30 @@ from adllie_model.metrics.registry import build_metrics
 _THRESHOLD_EXIT_STATUS = 3  # 1 and 2 are errors
 
 
-def _name_checkpoints(arguments: list[str]) -> dict[str, list[Path]]:
-    """Return each checkpoint's files by name. The default name is the argument itself."""
-    checkpoints = {}
+def _name_checkpoints(arguments: list[str]) -> tuple[dict[str, list[Path]], dict[str, Any]]:
+    """Return each checkpoint's files by name, and the `SweepRun` of each that is from a sweep."""
+    from adllie.experiments.sources import find_manifest, find_sweep_checkpoints
+
+    checkpoints: dict[str, list[Path]] = {}
+    runs = {}
     for argument in arguments:
         name, _, path = argument.partition("=")
         if not path or not name or "/" in name or Path(argument).exists():  # a path may contain =
-            name = path = argument
-        if name in checkpoints:
-            raise UserError(f"--weights has '{name}' twice: give each checkpoint its own NAME=")
-        checkpoints[name] = shared.split_weight_files(path)
-    return checkpoints
+            name, path = "", argument
+        files = shared.split_weight_files(path)
+        if manifest := find_manifest(files[0]):
+            entries = {}
+            for run, file in find_sweep_checkpoints(manifest).items():
+                row = f"{name}: {run.row}" if name else run.row
+                entries[key := f"{row}, seed {run.seed}"], runs[key] = [file], run._replace(row=row)
+        else:
+            entries = {name or path: files}
+        if duplicates := checkpoints.keys() & entries.keys():
+            raise UserError(f"--weights has '{min(duplicates)}' twice: give each argument its own NAME=")
+        checkpoints |= entries
+    if duplicates := checkpoints.keys() & {run.row for run in runs.values()}:
+        raise UserError(f"'{min(duplicates)}' names both a checkpoint and a sweep's row: use another NAME=")
+    return checkpoints, runs
 
 
 def _parse_strengths(parse_strength: Callable[[str], float], text: str) -> list[float]:
@@ -54,9 +69,9 @@ _ATTACKS: dict[str, tuple[Callable[[str], float], str, list[float]]] = {  # pars
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("inputs", type=types.parse_path, metavar="INPUTS", help="a directory, an LMDB, or a root for its test split")
+    add("inputs", type=types.parse_path, metavar="INPUTS", help="a directory, an LMDB, a data set's root, or a sweep")
     add("references", type=types.parse_path, nargs="?", metavar="REFERENCES", help="a directory or an LMDB")
-    add("--weights", nargs="+", action="extend", metavar="[NAME=]W", help="checkpoints; commas join a network's files")
+    add("--weights", nargs="+", action="extend", metavar="[NAME=]W", help="checkpoints or sweeps; commas join files")
     shared.add_settings_argument(parser)
     shared.add_import_argument(parser)
     add("-o", "--output", type=types.parse_path, metavar="DIR", help="also write CSV, JSON and plots")
@@ -65,6 +80,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     description = "exit with status 3 if any mean is worse than VALUE; METRIC defaults to the first; repeatable"
     add("--fail-under", type=_parse_threshold, action="append", default=[], metavar="[METRIC=]VALUE", help=description)
     shared.add_metric_arguments(parser, "psnr,ssim")
+    add("--add-matched", action="store_true", help="also score each metric after mean-matching, as METRIC_matched")
+    add("--crop", type=types.parse_positive_int, metavar="N", help="use only the central N x N pixels of each pair")
     shared.add_camera_arguments(parser, "each is one attack")
     add("--seed", type=types.parse_non_negative_int, default=0, metavar="N", help="of the attacks; default: 0")
     group = parser.add_argument_group("attacks", "Comma-separated strengths. If any attack is given, only those run.")
@@ -79,6 +96,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import torch
 
+    from adllie.experiments.sources import find_manifest, find_sweep_images
     from adllie.robustness import measurement, summary
     from adllie_model.data.pairing import find_split
     from adllie_model.runtime.device import choose_device
@@ -88,11 +106,12 @@ def run(arguments: argparse.Namespace) -> None:
     strengths = {"iso": list(pds.noise_by_iso), **{attack: getattr(arguments, attack) or [] for attack in _ATTACKS}}
     if not any(strengths.values()):
         strengths = {attack: defaults for attack, (_, _, defaults) in _ATTACKS.items()}
-    if len(conditions := measurement.list_conditions(strengths)) == 1:
+    manifest = None if references else find_manifest(inputs)
+    checkpoints, runs = _name_checkpoints(arguments.weights or [str(manifest or "default")])
+    if len(conditions := measurement.list_conditions(strengths)) == 1 and not runs:
         raise UserError("every strength is 0, which is always scored: add a strength above 0, or use `adllie evaluate`")
     metric_names = arguments.metrics or ["psnr", "ssim"]
     thresholds = {name or metric_names[0]: value for name, value in arguments.fail_under}
-    checkpoints = _name_checkpoints(arguments.weights or ["default"])
     if directory:
         json_path, csv_path = directory / "robustness.json", directory / "robustness.csv"
         plot_paths = [directory / f"{stem}.{arguments.plot_format}" for stem in ("robustness", "gates")]
@@ -101,14 +120,17 @@ def run(arguments: argparse.Namespace) -> None:
         if not importlib.util.find_spec("matplotlib"):
             console.print_notice("writing CSV and JSON only: for the plots, run `pip install matplotlib`")
     device = choose_device(arguments.device, torch.float64)  # the metrics' dtype
-    images = find_split(inputs, references or inputs, None if references else "test")
+    split = None if references else "test"
+    images = find_sweep_images(manifest) if manifest else find_split(inputs, references or inputs, split)
     if not references and images.low is images.high:
         raise UserError(f"{inputs} has no references: pass their directory after it")
     metrics = build_metrics([*metric_names, *thresholds], dict(arguments.metric_weights))
+    metrics = measurement.add_matched_metrics(metrics) if arguments.add_matched else metrics
     networks = {name: shared.open_command_network(files, arguments.settings) for name, files in checkpoints.items()}
     result = measurement.measure_robustness(
-        networks, images, conditions, metrics, device, arguments.seed, arguments.match_mean, pds=pds
+        networks, images, conditions, metrics, device, arguments.seed, arguments.match_mean, None, pds, arguments.crop
     )
+    result = replace(result, runs=runs)
     console.print_lines(summary.format_table(result))
     if directory:
         sources = {
@@ -120,7 +142,7 @@ def run(arguments: argparse.Namespace) -> None:
         }
         shared.write_new_file(json_path, summary.format_json(result, **sources).encode(), arguments.overwrite)
         shared.write_new_file(csv_path, summary.format_csv(result).encode(), arguments.overwrite)
-        if importlib.util.find_spec("matplotlib"):
+        if importlib.util.find_spec("matplotlib") and conditions[1:]:
             from adllie.robustness import plots
 
             for path, figure in zip(plot_paths, (plots.plot_scores(result), plots.plot_gates(result)), strict=True):

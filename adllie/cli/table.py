@@ -7,6 +7,7 @@ from typing import Any
 
 from adllie import console
 from adllie.cli import argument_types as types
+from adllie.cli import report, robustness
 from adllie.cli.shared_arguments import build_from_arguments
 from adllie_arch.errors import UserError
 from adllie_model.metrics.registry import build_metrics, get_metric_options
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     non_negative: dict[str, Any] = {"type": types.parse_non_negative_int, "metavar": "N"}
     directory: dict[str, Any] = {"type": types.parse_path, "metavar": "DIR"}
     assignments: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY=VALUE"}
-    add("names", nargs="+", type=str.lower, metavar="TABLE", help="1 to 7, recipes or recipes-fourllie")
+    add("names", nargs="+", type=str.lower, metavar="TABLE", help="1 to 7, defence, defence-small, recipes[-fourllie]")
     add("--seeds", nargs="+", **non_negative, default=[1, 2, 3], help="default: 1 2 3")
     add("--rows", nargs="+", default=[], metavar="ROW", help="only these, such as FourLLIE+ or no_gate")
     add("--sets", nargs="+", default=[], metavar="SET", help="only these training sets, such as LOLv1")
@@ -52,6 +53,17 @@ def _find_unavailable_metrics(names: set[str], weight_files: Mapping[str, str]) 
             notes[name] = f"{name} was not computed: {error}"
             console.print_notice(f"continuing without {name}: {error}")
     return notes
+
+
+def _report_robustness(manifest: Path, flags: str) -> None:
+    """Score a table's checkpoints under attack, and write the results to a directory named after `manifest`."""
+    directory = manifest.with_suffix("")
+    for command, arguments in (
+        (robustness, [manifest, *flags.split(), "-o", directory]),
+        (report, [directory, "-o", directory / "robustness.md"]),
+    ):
+        command.add_arguments(parser := argparse.ArgumentParser())
+        command.run(parser.parse_args([*map(str, arguments), "--overwrite"]))
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -89,3 +101,6 @@ def run(arguments: argparse.Namespace) -> None:
         for table in planned_tables:
             console.print_document(table.save_markdown() + "\n")
             console.print_notice(f"wrote {table.path.with_suffix('.md')}")
+    for table in planned_tables:
+        if table.preset.robustness:
+            _report_robustness(table.path, table.preset.robustness)

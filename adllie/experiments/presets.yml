@@ -212,3 +212,60 @@
     FourLLIE+: *plus
     shipped: {file: train_FourLLIE_plus, note: *shipped_note}
     metered: *metered
+
+- name: 'defence'
+  title: "The defence and its controls, for RetinexFormer on LOL-v1"
+  dataset: LOLv1
+  metrics: [psnr, ssim]
+  base: train_RetinexFormer
+  baseline: plain
+  robustness: --add-matched --shot-read 1e-4,3e-4,1e-3 --gaussian 2,6 --jpeg 90,50
+  settings:
+    datasets:train:hold_out: 24
+    datasets:val: &held_out
+      {name: held_out, dataroot_lq: datasets/LOLv1/train/lq.lmdb, dataroot_gt: datasets/LOLv1/train/gt.lmdb, hold_out: 24}
+  rows:
+    plain:
+    perceptual: {file: ablations/train_RetinexFormer_control}
+    augmented: &augmented {settings: {datasets:train:input_attack: 0.5}}
+    augmented-wide: {settings: {datasets:train:input_attack: 0.5, network_g:n_feat: 52}}
+    paper: {file: ablations/train_RetinexFormer_plus_paper}
+    shipped: {file: train_RetinexFormer_plus}
+
+- name: 'defence-small'
+  title: "The defence and its controls, for a small NightUNet on LOL-v1"
+  dataset: LOLv1
+  metrics: [psnr, ssim]
+  base: train_RetinexFormer
+  baseline: plain
+  robustness: --add-matched --shot-read 1e-4,3e-4,1e-3 --gaussian 2,6 --jpeg 90,50 --crop 192
+  settings:
+    network_g: {type: NightUNet, widths: [16, 32], blocks: [1, 1]}
+    datasets:train: {hold_out: 12, match_exposure: true, gt_size: 32, batch_size_per_gpu: 4, num_worker_per_gpu: 0}
+    datasets:val: {<<: *held_out, hold_out: 12, match_exposure: true}
+    train:
+      total_iter: 1000
+      optim_g: {lr: 2.0e-3}
+      scheduler: {type: TrueCosineAnnealingLR, eta_min: 1.0e-5}
+      mixing_augs: ~
+      pixel_opt: {type: RelativeLoss, floor: 1}  # about the RMS error in normal light, so the weights of Eq. 14 apply
+    logger: {save_checkpoint_freq: 200}
+  rows:
+    plain:
+    perceptual:
+      settings:
+        train:control_opt:
+          type: VGGLoss
+          loss_weight: 0.03
+          network: vgg16
+          layer_weights: {relu1_1: 1, relu2_1: 1, relu3_1: 1}
+          max_samples: 1
+          brighten: true
+    augmented: *augmented
+    augmented-wide: {settings: {datasets:train:input_attack: 0.5, network_g:widths: [32, 76]}}
+    paper:
+      file: ablations/train_RetinexFormer_plus_paper
+      settings: &small_plus
+        network_g:type: NightUNetPlus
+        train:metric_opt: {network: vgg16, max_samples: 1, layers: [relu1_1, relu2_1, relu3_1]}
+    shipped: {file: train_RetinexFormer_plus, settings: *small_plus}

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from adllie_model.evaluation.score_files import format_score, to_text_cell
 from adllie_model.evaluation.scoring import Scores
 from adllie_model.metrics.registry import METRIC_NAMES, get_metric_class
 
+_TABLE_FORMATTERS = {"markdown": format_markdown, "latex": format_latex}
 _CSV_SUFFIXES = ("", "_std", "_difference", "_difference_low", "_difference_high", "_is_best")
 
 
@@ -137,6 +138,14 @@ class Report:
         pairs_seeds = bool(result.seeds) and result.seeds == baseline.seeds
         return estimate_difference(scores, baseline_scores, pairs_seeds, self.seed)
 
+    def _format_comparison(self, index: int, metric: str) -> tuple[str, bool]:
+        """Return the baseline's score or another result's difference, and whether its interval excludes 0."""
+        result, places = self.results[index], _get_decimal_places(metric)
+        if result is self.baseline:
+            return _format_mean_and_std(result.list_means(metric), places), False
+        difference = self._compare_with_baseline(result, metric)
+        return _format_difference(difference, places), difference.low > 0 or difference.high < 0
+
     def _describe_protocol(self) -> Iterator[str]:
         """Describe the protocol recorded in the score files, which may differ from the requested one."""
         datasets = (run.protocol.get("dataset", {}) for _, run in self._iterate_runs())
@@ -151,7 +160,8 @@ class Report:
             rounding = "rounded to 8 bits" if run.protocol["rounded_to_8_bits"] else "NOT rounded"
             used_flags = " and ".join(score_files.list_protocol_flags(run))
             flags = f"WITH {used_flags}" if used_flags else "no mean-matching or self-ensemble"
-            yield f"{len(run.images)} whole images, {rounding}, {flags}."
+            images = f"center crops of {size} pixels" if (size := run.protocol.get("crop")) else "whole images"
+            yield f"{len(run.images)} {images}, {rounding}, {flags}."
             yield from (f"{key}: {text}." for key, text in run.protocol["metrics"].items() if key in metrics)
             reasons = {key: value for key, value in run.not_computed.items() if key in metrics}
             for line in score_files.describe_missing_scores(replace(run, not_computed=reasons)):
@@ -185,7 +195,8 @@ class Report:
         notes = (*mismatches, *self._describe_protocol(), *self._describe_differences(), *self.extra_notes)
         return list(dict.fromkeys(notes))
 
-    def _format_csv(self) -> str:
+    def _list_csv_rows(self) -> list[list[Any]]:
+        """Return the header, then a row for each result."""
         headers = [metric + suffix for metric in self.metrics for suffix in _CSV_SUFFIXES]
         headers = [header if header.isidentifier() else to_text_cell(header) for header in headers]
         protocol, rows = " ".join(["Protocol:", *self._list_notes()]), []
@@ -200,7 +211,7 @@ class Report:
                 summary = _compute_mean_and_std(result.list_means(metric))
                 row += [*summary, *self._compare_with_baseline(result, metric), flags[index]]
             rows.append([*row, protocol])
-        return score_files.format_csv_rows(["row", "seeds", "parameters", *headers, "protocol"], rows)
+        return [["row", "seeds", "parameters", *headers, "protocol"], *rows]
 
     def _iterate_columns(self) -> Iterator[Column]:
         results = self.results
@@ -223,6 +234,29 @@ class Report:
     def format_text(self, format_name: str = "markdown") -> str:
         """`format_name` is markdown, latex or csv."""
         if format_name == "csv":
-            return self._format_csv()
-        format_table = format_latex if format_name == "latex" else format_markdown
-        return format_table(list(self._iterate_columns()), self._list_notes())
+            header, *rows = self._list_csv_rows()
+            return score_files.format_csv_rows(header, rows)
+        return _TABLE_FORMATTERS[format_name](list(self._iterate_columns()), self._list_notes())
+
+
+def format_conditions(reports: Mapping[str, Report], format_name: str) -> str:
+    """Join one report for each attack condition: a line for each metric and condition, and a column for each row."""
+    first = next(iter(reports.values()))
+    if format_name == "csv":
+        tables = {to_text_cell(condition): report._list_csv_rows() for condition, report in reports.items()}
+        rows = ([condition, *row] for condition, table in tables.items() for row in table[1:])
+        return score_files.format_csv_rows(["condition", *next(iter(tables.values()))[0]], rows)
+    lines = [(metric, condition) for metric in first.metrics for condition in reports]
+    columns = [
+        Column("metric", [metric.upper() for metric, _ in lines], is_numeric=False),
+        Column("condition", [condition for _, condition in lines], is_numeric=False),
+    ]
+    for index, result in enumerate(first.results):
+        cells = [reports[condition]._format_comparison(index, metric) for metric, condition in lines]
+        columns.append(Column(result.name, [text for text, _ in cells], [is_bold for _, is_bold in cells]))
+    notes = [
+        f"Runs: {', '.join(f'{result.name} {len(result.runs)}' for result in first.results)}.",
+        "The baseline has scores, and the other columns differences, in bold if the interval excludes 0.",
+        *dict.fromkeys(note for report in reports.values() for note in report._list_notes()),
+    ]
+    return _TABLE_FORMATTERS[format_name](columns, notes)

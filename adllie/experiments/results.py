@@ -11,6 +11,7 @@ from typing import Any
 from adllie.experiments.jobs import DIGEST_LENGTH
 from adllie.experiments.planner import PlannedRow
 from adllie.photos.manifest import compute_digest
+from adllie.robustness.measurement import Condition
 from adllie_arch.errors import UserError
 from adllie_model.evaluation.scoring import Scores
 from adllie_model.files import open_atomic
@@ -62,23 +63,43 @@ def _locate_roots(protocol: Mapping[str, Any], score_path: Path) -> dict[str, Pa
     }
 
 
+def _decode_scores(content: Mapping[str, Any], protocol: dict[str, Any], path: Path) -> Scores:
+    mean = _decode_numbers(content["mean"])
+    protocol |= {key: bool(protocol[key]) for key in ("rounded_to_8_bits", "match_mean", "self_ensemble")}
+    protocol |= {key: dict(protocol[key]) for key in protocol.keys() & {"dataset", "better", "checksums"}}
+    protocol["metrics"] = {key: str(protocol["metrics"][key]) for key in mean}
+    images = {name: _decode_numbers(row) for name, row in content["images"].items()}
+    return Scores(mean, images, dict(content["not_computed"]), protocol | {"roots": _locate_roots(protocol, path)})
+
+
 def read_scores(path: Path) -> Scores:
     """Read the JSON of `adllie test` or `adllie evaluate`, and add `_locate_roots` to its protocol as `roots`."""
     content: dict[str, Any] = {}
     try:
         content.update(json.loads(path.read_bytes()))
-        mean, protocol = _decode_numbers(content["mean"]), content["protocol"]
-        protocol |= {key: bool(protocol[key]) for key in ("rounded_to_8_bits", "match_mean", "self_ensemble")}
-        protocol |= {key: dict(protocol[key]) for key in protocol.keys() & {"dataset", "better", "checksums"}}
-        protocol["metrics"] = {key: str(protocol["metrics"][key]) for key in mean}
-        images = {name: _decode_numbers(row) for name, row in content["images"].items()}
-        return Scores(mean, images, dict(content["not_computed"]), protocol | {"roots": _locate_roots(protocol, path)})
+        return _decode_scores(content, content["protocol"], path)
     except _FORMAT_ERRORS as error:
         if "checkpoints" in content:
-            remedy = "score each checkpoint with `adllie evaluate -o FILE`"
-            raise UserError(f"{path} is from adllie robustness: {remedy}") from None
+            raise UserError(f"{path} is from adllie robustness: pass it as the only RUN") from None
         remedy = "pass the JSON of adllie test or evaluate; if one of them wrote this file, remove it and score again"
         raise UserError(f"{path} is not a scores file: {remedy}") from error
+
+
+def read_robustness(path: Path) -> dict[str, list[Result]]:
+    """Return the rows of each condition in the JSON of `adllie robustness`."""
+    conditions: dict[str, dict[str, Result]] = {}
+    try:
+        content = json.loads(path.read_bytes())
+        for name, entries in content["checkpoints"].items():
+            run = content.get("runs", {}).get(name)
+            name, seeds = (str(run["row"]), [int(run["seed"])]) if run else (name, [])
+            for entry in entries:
+                rows = conditions.setdefault(str(Condition(entry["attack"], entry["strength"])), {})
+                row, scores = rows.get(name, Result(name, [], [])), _decode_scores(entry, content["protocol"], path)
+                rows[name] = Result(name, [*row.runs, scores], [*row.planned_paths, path], [*row.seeds, *seeds])
+    except _FORMAT_ERRORS as error:
+        raise UserError(f"{path} is not a complete result of adllie robustness: repeat that command") from error
+    return {condition: list(rows.values()) for condition, rows in conditions.items()}
 
 
 def build_manifest(plan: Sequence[PlannedRow], directory: Path) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class Preset:
     settings: Sequence[str] = ()  # applied before each row's
     baseline: str = ""  # the name of the row that differences are from, if any
     omits_additions: bool = False  # Plus rows have the input attack and dark supervision only with --additions
+    robustness: str = ""  # if set, the finished table is passed to `adllie robustness` with these flags
 
 
 def _split_values(text: str) -> list[str]:

@@ -4,11 +4,12 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from adllie.experiments.results import MANIFEST_NAME, Result, read_manifest, read_scores
+from adllie.experiments.results import MANIFEST_NAME, Result, read_manifest, read_robustness, read_scores
+from adllie.robustness.measurement import SweepRun
 from adllie_arch.errors import UserError
 from adllie_model.data.layouts import StorePair, find_split_stores
 from adllie_model.data.pairing import PairedImages, find_split, match_pairs, normalize_without_role
@@ -54,6 +55,11 @@ def _select_dataset(entries: Mapping[str, T], dataset: str | None, path: Path) -
     return look_up_entry(dataset or next(iter(entries)), entries, f"for {path}, --dataset")
 
 
+def _has_first_key(path: Path, key: str) -> bool:
+    """Each kind of JSON file starts with another key."""
+    return path.is_file() and path.read_bytes().lstrip(b"{ \r\n").startswith(f'"{key}"'.encode())
+
+
 def _find_source(path: Path, dataset: str | None) -> Path:
     """Return the JSON file that `path` stands for, or `path` itself for a directory of images."""
     for file in (path, path / MANIFEST_NAME, path / "robustness.json"):
@@ -96,6 +102,10 @@ def _select_images(store: DirectoryStore, keys: Collection[str], suffix: str = "
     return store.make_subset([item for item in entries if normalize_without_role(item[0].removesuffix(suffix)) in keys])
 
 
+def _get_split(dataset: Mapping[str, Any]) -> str | None:
+    return "train" if dataset.get("hold_out") else dataset.get("phase")
+
+
 def _pair_outputs(directory: Path, references: str | Path | None, suffix: str, run: Scores | None) -> PairedImages:
     """Use the split that `run` scored. If its images are a part of it, such as held-out scenes, ignore the others."""
     if not references:  # so no pairing shows that these are a method's outputs
@@ -103,8 +113,7 @@ def _pair_outputs(directory: Path, references: str | Path | None, suffix: str, r
             raise UserError(f"{directory} contains the checkpoint {checkpoint}: pass a directory of outputs only")
         images = find_images(directory, None)
     else:
-        dataset = run.protocol.get("dataset", {}) if run else {}
-        split = "train" if dataset.get("hold_out") else dataset.get("phase")
+        split = _get_split(run.protocol.get("dataset", {}) if run else {})
         store, keys = open_store(references), set(map(normalize_without_role, run.images if run else ()))
         store = sides.high if (sides := find_split_stores(store, split)) else store
         if 0 < len((subset := _select_images(store, keys)).list_entries()) == len(keys) < len(store.list_entries()):
@@ -140,7 +149,7 @@ def load_results(arguments: Sequence[str], options: SourceOptions) -> list[Resul
     sources: dict[str, list[Path]] = {}  # of each row that is not from a manifest
     for name, path in map(_split_name, arguments):
         source = _find_source(path, options.dataset)
-        if source.is_file() and source.read_bytes().lstrip(b"{ \r\n").startswith(b'"rows"'):  # a manifest
+        if _has_first_key(source, "rows"):  # a manifest
             results = _select_dataset(read_manifest(source), options.dataset, path)
             if name:
                 results = [replace(row, name=f"{name}: {row.name}" if results[1:] else name) for row in results]
@@ -161,3 +170,44 @@ def load_results(arguments: Sequence[str], options: SourceOptions) -> list[Resul
         replace(row, runs=[runs[path] for path in sources[name]]) if name in sources else row
         for name, row in rows.items()
     ]
+
+
+def load_conditions(arguments: Sequence[str], options: SourceOptions) -> dict[str, list[Result]]:
+    """Return the rows under each condition of a robustness result, or those of `load_results` under an empty name."""
+    source = _find_source(_split_name(arguments[0])[1], options.dataset)
+    if arguments[1:] or not _has_first_key(source, "protocol"):
+        return {"": load_results(arguments, options)}
+    conditions = read_robustness(source)
+    return {"": _select_dataset(conditions, options.dataset, source)} if options.dataset else conditions
+
+
+def find_manifest(path: Path) -> Path | None:
+    """Return the manifest of a sweep's directory or a table's JSON, or None for any other path."""
+    return next((file for file in (path, path / MANIFEST_NAME) if file.suffix == ".json" and file.is_file()), None)
+
+
+def _read_finished_rows(manifest: Path) -> list[Result]:
+    """Return the rows of the first test set."""
+    if not (rows := [row for row in next(iter(read_manifest(manifest).values()), []) if row.runs]):
+        raise UserError(f"{manifest} has no finished run: repeat the command that wrote it")
+    return rows
+
+
+def find_sweep_checkpoints(manifest: Path) -> dict[SweepRun, Path]:
+    """Return the checkpoint of each finished run. It is located from the scores, as the sweep may have been moved."""
+    return {
+        SweepRun(row.name, seed): row.planned_paths[0].parents[2].joinpath(*Path(run.protocol["weights"]).parts[-4:])
+        for row in _read_finished_rows(manifest)
+        for seed, run in zip(row.seeds, row.runs, strict=True)
+    }
+
+
+def find_sweep_images(manifest: Path) -> PairedImages:
+    """Return the pairs that the runs were scored on, such as held-out scenes."""
+    run, *other_runs = (run for row in _read_finished_rows(manifest) for run in row.runs)
+    roots, dataset = run.protocol["roots"], run.protocol["dataset"]
+    if len(roots) == 2 and all(other.images.keys() == run.images.keys() for other in other_runs):
+        images = find_split(roots["inputs"], roots["references"], _get_split(dataset))
+        if len(pairs := [pair for pair in images.pairs if pair.name in run.images]) == len(run.images):
+            return replace(images, pairs=pairs)
+    raise UserError(f"cannot find one paired test set for {manifest}: pass INPUTS REFERENCES --weights {manifest}")

@@ -3,7 +3,7 @@
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,11 +14,11 @@ from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError
 from adllie_model.data.pairing import PairedImages
 from adllie_model.evaluation.image_sets import enhance_for_scoring, prefetch_pairs, upload_8bit_image
-from adllie_model.evaluation.scoring import Scorer, Scores
+from adllie_model.evaluation.scoring import Scorer, Scores, match_mean
 from adllie_model.image_io.images import read_size
 from adllie_model.inference.engine import Engine
 from adllie_model.inference.transfer import upload_images, upload_tensor
-from adllie_model.metrics.metric import Metric
+from adllie_model.metrics.metric import Metric, SetMetric
 from adllie_model.pds import PDS, Attack, compress_jpeg
 from adllie_model.pds.pipeline import apply_sensor_noise, quantize
 from adllie_model.pds.random import sample_normal
@@ -95,6 +95,29 @@ def apply_condition(
     return apply_sensor_noise(image, attack, noise_only=True, levels=levels)
 
 
+class _MeanMatchedMetric(Metric):
+    def __init__(self, metric: Metric) -> None:
+        self.metric, self.better = metric, metric.better
+
+    @property
+    def definition(self) -> str:
+        return f"{self.metric.definition}, after scaling the image to its reference's mean"
+
+    def __call__(self, image: Tensor, reference: Tensor) -> Tensor:
+        return self.metric(match_mean(image, reference), reference)
+
+
+def add_matched_metrics(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
+    """Add `<key>_matched` for each per-image metric, so that one pass gives both scores."""
+    keys = [key for key, metric in metrics.items() if not isinstance(metric, SetMetric)]
+    return {**metrics, **{f"{key}_matched": _MeanMatchedMetric(metrics[key]) for key in keys}}
+
+
+class SweepRun(NamedTuple):
+    row: str
+    seed: int
+
+
 @dataclass(frozen=True)
 class Robustness:
     """The result of a sweep."""
@@ -104,6 +127,20 @@ class Robustness:
     seed: int
     image_seeds: dict[str, int]
     pds: PDS = DEFAULT_PDS
+    runs: Mapping[str, SweepRun] = field(default_factory=dict)  # by name, for the networks of a training sweep
+
+    @property
+    def rows(self) -> dict[str, list[str]]:
+        """The network names of each row. A network that is not in `runs` is a row by itself."""
+        rows: dict[str, list[str]] = {}
+        for name in self.scores:
+            rows.setdefault(self.runs[name].row if name in self.runs else name, []).append(name)
+        return rows
+
+    def describe_sample(self) -> str:
+        crop_size = self.first_scores.protocol["crop"]
+        text = f"{len(self.image_seeds)} " + (f"center crops of {crop_size} pixels" if crop_size else "images")
+        return f"{text} and each row's seeds" if self.runs else text
 
     def get_means(self, name: str, metric: str) -> dict[Condition, float]:
         return {condition: scores.mean[metric] for condition, scores in self.scores[name].items()}
@@ -138,6 +175,11 @@ def _split_stream(items: Iterator[Item], consumer_count: int) -> list[Iterator[I
             yield own_queue.popleft()
 
     return [iterate_queue(queue) for queue in queues]
+
+
+def _crop_center(image: np.ndarray, size: int) -> np.ndarray:
+    top, left = (max(side - size, 0) // 2 for side in image.shape[:2])
+    return np.ascontiguousarray(image[top : top + size, left : left + size])
 
 
 def _attack_pairs(
@@ -184,6 +226,7 @@ def measure_robustness(
     match_mean: bool = False,
     batch_pixels: int | None = None,
     pds: PDS = DEFAULT_PDS,
+    crop_size: int | None = None,
 ) -> Robustness:
     """Score every network under every condition. The networks advance together, so only one batch is in memory."""
     _check_pair_headers(images)
@@ -192,6 +235,8 @@ def measure_robustness(
     rms_totals = {condition: torch.zeros((), dtype=torch.float64, device=device) for condition in conditions}
     input_count = len(images.pairs) * len(conditions)
     with prefetch_pairs(images, device) as pairs:
+        if crop_size:
+            pairs = ((_crop_center(low, crop_size), _crop_center(high, crop_size)) for low, high in pairs)
         inputs = _split_stream(_attack_pairs(pairs, image_seeds, conditions, device, pds), len(networks))
         streams = [
             _score_stream(name, Engine(network, device, batch_pixels=batch_pixels), stream, input_count, scorers[name])
@@ -199,6 +244,8 @@ def measure_robustness(
         ]
         for sample, *_ in track_progress(zip(*streams, strict=True), "Scoring", input_count):
             rms_totals[sample.condition] += sample.input_rms
-    scores = {name: {key: scorer.finish() for key, scorer in row.items()} for name, row in scorers.items()}
+    scores = {
+        name: {key: scorer.finish(crop=crop_size) for key, scorer in row.items()} for name, row in scorers.items()
+    }
     input_rms = {condition: total.item() / len(images.pairs) for condition, total in rms_totals.items()}
     return Robustness(scores, input_rms, seed, image_seeds, pds)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -29,7 +30,7 @@ _MARKERS = "os^Dv"
 _PANEL_WIDTH, _PANEL_HEIGHT, _CHARACTER_WIDTH = 3.3, 2.4, 0.085  # inches
 _MAX_TICK_COUNT = 6
 
-Curves = Mapping[str, Mapping[Condition, float]]  # by legend entry
+Curves = Mapping[str, Mapping[Condition, float]]  # by network name
 
 
 def _get_positions(conditions: list[Condition]) -> list[float]:
@@ -45,13 +46,15 @@ def _get_style(index: int) -> dict[str, Any]:
     return {"color": _COLORS[index % len(_COLORS)], "marker": _MARKERS[index % len(_MARKERS)], "fillstyle": "none"}
 
 
-def _draw_panel(axes: Axes, conditions: list[Condition], curves: Curves, names: list[str]) -> None:
-    """The first segment is dotted, as the unattacked point is not on the scale."""
+def _draw_panel(axes: Axes, conditions: list[Condition], curves: Curves, rows: Mapping[str, list[str]]) -> None:
+    """Draw each row's mean and range over seeds. The first segment is dotted, as no attack is not on the scale."""
     positions = _get_positions(conditions)
-    for name, curve in curves.items():
-        style, values = _get_style(names.index(name)), [curve[condition] for condition in conditions]
-        axes.plot(positions[:2], values[:2], ":", **style)
-        axes.plot(positions[1:], values[1:], **style)
+    for index, names in enumerate(rows.values()):
+        if names[0] in curves:
+            style, values = _get_style(index), np.array([[curves[name][key] for key in conditions] for name in names])
+            axes.fill_between(positions, values.min(0), values.max(0), color=style["color"], alpha=0.15, linewidth=0)
+            axes.plot(positions[:2], values.mean(0)[:2], ":", **style)
+            axes.plot(positions[1:], values.mean(0)[1:], **style)
     label_format = "d" if conditions[1].attack == "iso" else ".3g"
     labels = ["none", *(format(condition.strength, label_format) for condition in conditions[1:])]
     ticks, min_distance = {positions[0]: labels[0]}, (positions[-1] - positions[0]) / _MAX_TICK_COUNT
@@ -67,8 +70,8 @@ def _plot_grid(result: Robustness, rows: Mapping[str, Curves], title: str) -> Fi
     """Plot a row of panels for each quantity of `rows`, with a column for each attack."""
     groups = itertools.groupby(list(result.input_rms)[1:], lambda condition: condition.attack)
     columns = {attack: [UNATTACKED, *conditions] for attack, conditions in groups}
-    names = list(result.scores)
-    shown_names = [name for name in names if any(name in curves for curves in rows.values())]
+    names = list(result.rows)
+    shown_names = [name for name in names if any(result.rows[name][0] in curves for curves in rows.values())]
     entry_width = 0.9 + _CHARACTER_WIDTH * max(map(len, shown_names))  # a name may be a long path
     width = max(_PANEL_WIDTH * max(len(columns), 1.6), entry_width)
     legend_columns = min(len(shown_names), int(width / entry_width))
@@ -78,7 +81,7 @@ def _plot_grid(result: Robustness, rows: Mapping[str, Curves], title: str) -> Fi
     for row_axes, (label, curves) in zip(grid, rows.items(), strict=True):
         row_axes[0].set_ylabel(label)
         for axes, conditions in zip(row_axes, columns.values(), strict=True):
-            _draw_panel(axes, conditions, curves, names)
+            _draw_panel(axes, conditions, curves, result.rows)
     for axes, attack in zip(grid[-1], columns, strict=True):
         axes.set_xlabel(_AXIS_LABELS[attack])
     handles = [Line2D([], [], **_get_style(names.index(name))) for name in shown_names]
@@ -86,7 +89,7 @@ def _plot_grid(result: Robustness, rows: Mapping[str, Curves], title: str) -> Fi
     legend = figure.legend(handles, labels, loc="outside lower center", ncols=legend_columns, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # a name may contain $
-    figure.suptitle(f"{title}, {len(result.image_seeds)} images")
+    figure.suptitle(f"{title}, {result.describe_sample()}")
     return figure
 
 

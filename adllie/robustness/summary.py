@@ -23,13 +23,13 @@ def summarize_noise(scores: Scores) -> dict[str, float]:
 
 
 def format_table(result: Robustness) -> str:
-    """Return a block for each metric, with a row for each condition and a column for each network."""
+    """Return a block for each metric, with a row for each condition and a column for each of `result.rows`."""
     lines = []
     for key in result.first_scores.mean:
-        cells = [[key, "input RMS", *map(score_files.escape_text, result.scores)]]
+        cells = [[key, "input RMS", *map(score_files.escape_text, result.rows)]]
         for condition, rms in result.input_rms.items():
-            means = (score_files.format_score(row[condition].mean[key]) for row in result.scores.values())
-            cells.append([str(condition), f"{rms:.2f}", *means])
+            values = ([result.scores[name][condition].mean[key] for name in names] for names in result.rows.values())
+            cells.append([str(condition), f"{rms:.2f}", *map(score_files.format_score, map(statistics.fmean, values))])
         lines += [*score_files.align_columns(cells), ""]
     lines += dict.fromkeys(
         f"{score_files.escape_text(name)}: {line}"
@@ -37,7 +37,7 @@ def format_table(result: Robustness) -> str:
         for scores in row.values()
         for line in score_files.describe_missing_scores(scores)
     )
-    footer = f"Means of {len(result.image_seeds)} images, seed {result.seed}. Input RMS is in 8-bit levels."
+    footer = f"Means of {result.describe_sample()}, seed {result.seed}. Input RMS is in 8-bit levels."
     return "\n".join([*lines, footer, *score_files.describe_protocol(result.first_scores)])
 
 
@@ -79,6 +79,7 @@ def format_json(result: Robustness, **sources: Any) -> str:
         "seed": result.seed,
         "image_seeds": result.image_seeds,
         "attacks": attacks,
+        "runs": {name: run._asdict() for name, run in result.runs.items()},
         "checkpoints": checkpoints,
     }
     return json.dumps(content, indent=2, allow_nan=False) + "\n"

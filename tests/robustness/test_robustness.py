@@ -20,7 +20,7 @@ from adllie_arch import RetinexFormer, RetinexFormerPlus
 from adllie_arch.backbone import Backbone
 from adllie_arch.defence.predictor import unit_to_noise
 from adllie_model.data.pairing import PairedImages, find_pairs
-from adllie_model.image_io.images import to_tensor
+from adllie_model.image_io.images import decode_image, to_tensor, write_image
 from adllie_model.metrics.metric import Metric
 from adllie_model.metrics.registry import build_metrics
 from adllie_model.pds import PDS, apply_attack
@@ -241,3 +241,17 @@ def test_noise_command_reads_an_lmdb_and_agrees_with_the_scores_file(workspace, 
     expected = read_json_output(capsys, "evaluate", "low", "high", "--weights", "plus.pth")["noise"]["b"]
     assert rows[0]["shot"] == pytest.approx(expected["shot"], rel=1e-4)
     assert rows[0]["gates"] == [pytest.approx(gate) for gate in expected["gates"]]
+
+
+def test_added_matched_scores_of_a_crop_equal_those_of_cropped_files(workspace, capsys):
+    for path in list(workspace.glob("*/*.png")):
+        (workspace / "cropped" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        pixels = decode_image(path.read_bytes(), "")[4:20, 6:22]
+        write_image(workspace / "cropped" / path.relative_to(workspace), pixels)
+    command = ["robustness", "low", "high", "--weights", "plain.pth", "--jpeg", "50", "-o", "out"]
+    main([*command, "--crop", "16", "--add-matched", "--metrics", "psnr", "--plot-format", "svg"])
+    means = json.loads((workspace / "out/robustness.json").read_text())["checkpoints"]["plain.pth"][0]["mean"]
+    for key, flags in (("psnr", []), ("psnr_matched", ["--match-mean"])):
+        expected = read_json_output(capsys, "evaluate", "cropped/low", "cropped/high", "--weights", "plain.pth", *flags)
+        assert means[key] == expected["mean"]["psnr"]
+    assert means["psnr"] != means["psnr_matched"]

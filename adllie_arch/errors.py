@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from types import ModuleType
 
 _REMEDIES_BY_PACKAGE = {
+    **dict.fromkeys(("starlette", "uvicorn"), "`pip install starlette uvicorn`"),
     "pillow_heif": "`pip install pillow-heif`, which includes the GPL-licensed x265 encoder",
     "pyiqa": "`pip install --no-deps pyiqa`",  # its requirements include a second OpenCV
 }

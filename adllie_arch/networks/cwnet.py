@@ -12,7 +12,7 @@ from adllie_arch.cpu.patches import add_residual
 from adllie_arch.defence.plus import Plus
 from adllie_arch.errors import UserError
 from adllie_arch.layers.attention import build_normed_feed_forward
-from adllie_arch.layers.basic import ChannelNorm, Float32Conv, build_depthwise_conv, build_named_sequence, conv
+from adllie_arch.layers.basic import ChannelNorm, build_depthwise_conv, build_named_sequence, conv
 from adllie_arch.layers.fourier import FFCBlock
 from adllie_arch.layers.haar import haar, inverse_haar
 from adllie_arch.layers.mixer import ScanMixer
@@ -176,7 +176,6 @@ class UpMerge(nn.ConvTranspose2d):
     def __init__(self, coarse: int, fine: int) -> None:
         super().__init__(coarse + fine, fine, 1)
 
-    @float32
     def forward(self, features: Tensor, skip: Tensor) -> Tensor:  # type: ignore[override]
         # Resizing commutes with a 1x1 convolution, so the features' term is computed at a quarter of the pixels.
         feature_weight, skip_weight = self.weight.transpose(0, 1).split([features.shape[1], skip.shape[1]], 1)
@@ -203,14 +202,14 @@ class CWNet(Backbone):
         self.conv1, self.conv2, self.conv3, self.conv4, self.conv5 = (
             Stage(nf * width, *blocks) for width, *blocks in zip(_WIDTHS, n_l_blocks, n_h_blocks, strict=True)
         )
-        # Each stage takes differences of its input, so the layers that produce it stay in float32.
-        self.conv0 = Float32Conv(3, nf, 1)
-        self.downsample1 = Float32Conv(nf, 2 * nf, 2, stride=2)
-        self.downsample2 = Float32Conv(2 * nf, 3 * nf, 2, stride=2)
+        self.conv0 = nn.Conv2d(3, nf, 1)
+        self.downsample1 = nn.Conv2d(nf, 2 * nf, 2, stride=2)
+        self.downsample2 = nn.Conv2d(2 * nf, 3 * nf, 2, stride=2)
         self.up1 = UpMerge(3 * nf, 2 * nf)
         self.up2 = UpMerge(2 * nf, nf)
         self.convout = conv(nf, 3, 1)
 
+    @float32  # each stage takes differences and phases of its input, so bf16 would agree to only 13 dB
     def restore(self, image: Tensor) -> Outputs:
         full = self.conv1(self.conv0(image))
         half = self.conv2(self.downsample1(full))

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from adllie_arch import DMFourLLIEPlus, RestormerPlus, load_network
+from adllie_arch import CWNetPlus, DMFourLLIEPlus, RestormerPlus, load_network
 from tests.arch.fill import make_dark_batch
 
 CASES = {
     "FourLLIE": (lambda: load_network("fourllie-plus-lolv1"), 59),
+    "CWNet": (lambda: CWNetPlus(4, [1] * 5, [1] * 5), 45),
     "DMFourLLIE": (lambda: DMFourLLIEPlus(4, 4, 8), 60),
     "Restormer": (lambda: RestormerPlus(dim=8, num_blocks=[2, 1, 1, 1], num_refinement_blocks=1), 50),
 }

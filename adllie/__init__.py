@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import adllie_arch
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from adllie.photos.enhance import RestoredPhoto as RestoredPhoto

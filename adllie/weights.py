@@ -7,12 +7,13 @@ from adllie_arch.checkpoint_file import FORMAT
 from adllie_arch.weights import MODEL_NAMES, get_packaged_path
 from adllie_model.training.weights import save_atomically
 
-parser = argparse.ArgumentParser("python -m adllie.weights", description=__doc__)
-parser.add_argument("checkpoint")
-parser.add_argument("name", nargs="?", choices=MODEL_NAMES, default="default")
-arguments = parser.parse_args()
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m adllie.weights", description=__doc__)
+    parser.add_argument("checkpoint")
+    parser.add_argument("name", nargs="?", choices=MODEL_NAMES, default="default")
+    arguments = parser.parse_args()
 
-state, network_options = read_checkpoint(arguments.checkpoint)
-half_state = {name: value.half() if value.is_floating_point() else value for name, value in state.items()}
-content = {"params": half_state, "adllie": {"format": FORMAT, "network": network_options}}
-save_atomically(content, get_packaged_path(arguments.name))
+    state, network_options = read_checkpoint(arguments.checkpoint)
+    half_state = {name: value.half() if value.is_floating_point() else value for name, value in state.items()}
+    content = {"params": half_state, "adllie": {"format": FORMAT, "network": network_options}}
+    save_atomically(content, get_packaged_path(arguments.name))

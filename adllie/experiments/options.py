@@ -80,7 +80,7 @@ def remove_inactive_keys(opt: Options) -> None:
 
 def flatten_options(block: Mapping[str, Any], prefix: str = "") -> Options:
     """Return the values by key path, such as train:optim_g:lr. Null and keys that affect no score are omitted."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in block.items():
         if value is not None and (key not in _UNSCORED_KEYS or prefix.startswith(("network_g:", "train:"))):
             flat |= flatten_options(value, f"{prefix}{key}:") if isinstance(value, dict) else {f"{prefix}{key}": value}

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from adllie_arch.layers.attention import (
     GatedFeedForward,
-    apply_gelu_gate,
     compute_inner_products,
     compute_projected_products,
 )
@@ -25,9 +24,8 @@ def test_projected_products_match_explicit_projections(height, width):
 @pytest.mark.parametrize("bias", [False, True])
 def test_hidden_channel_padding_preserves_output(bias):
     block, features = GatedFeedForward(5, 2.66, bias), torch.randn(2, 5, 4, 3)
-    torch.testing.assert_close(
-        block(features), block.project_out(apply_gelu_gate(block.dwconv(block.project_in(features))))
-    )
+    gate, values = block.dwconv(block.project_in(features)).chunk(2, 1)
+    torch.testing.assert_close(block(features), block.project_out(F.gelu(gate) * values))
 
 
 @given(sides, sides)

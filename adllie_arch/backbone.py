@@ -139,6 +139,10 @@ class Backbone(nn.Module):
         """
         return None
 
+    def get_inferred_options(self) -> dict[str, Any]:
+        """Return the keywords that the constructor chose itself. Checkpoints record them, as the choice may change."""
+        return {}
+
     def pad(self, image: Tensor) -> Tensor:
         """Pad to `size_multiple` and `min_size`."""
         return pad_to_multiple(image, self.size_multiple, self.min_size)

@@ -84,7 +84,7 @@ def _build_loaded_network(config: dict[str, Any], overrides: dict[str, Any], sta
             raise UserError(f"cannot load {source} with {cause}: correct or omit {', '.join(overrides)}") from error
         raise UserError(f"{source} records {cause}: use the version of the network that wrote it") from error
     load_weights(network, state, source)
-    vars(network)["_loaded_config"] = config | overrides
+    vars(network)["_loaded_config"] = config | overrides | network.get_inferred_options()
     return network.eval()
 
 
@@ -174,7 +174,7 @@ def load_network(*paths: str | Path, key: str | None = None, plus: bool = False,
     keywords, and `type` names the network of a bare state dict.
 
     `plus` returns the Plus form of plain weights, whose defence starts as the identity. A network that has no Plus
-    class becomes a `Defended`, which requires `sites` or `bottleneck`.
+    class becomes a `Defended`.
 
     The type that a file records is looked up in the registry; nothing that the file names is imported.
     """

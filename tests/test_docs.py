@@ -26,7 +26,6 @@ def test_link_targets_exist(page):
         ("README.md", "enhanced", "enhanced"),
         ("docs/add-a-backbone.md", "class TinyPlus", "TinyPlus()(torch.rand(2, 3, 101, 150))"),
         ("docs/speed.md", "result", "result"),
-        ("docs/networks.md", "import Defended", "plus(torch.rand(2, 3, 101, 150))"),
         ("docs/networks.md", "@register_network", "plus(torch.rand(2, 3, 101, 150))"),
     ],
 )

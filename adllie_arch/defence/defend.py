@@ -1,6 +1,7 @@
 """Adapts a third-party module to the `Backbone` interface, and adds the defence to it."""
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from adllie_arch.backbone import Backbone, Outputs, Site, check_rgb_channels
 from adllie_arch.defence.plus import Plus
+from adllie_arch.defence.site_search import find_sites
 from adllie_arch.errors import UserError, format_truncated_list, summarize_error
 from adllie_arch.foreign_module import (
     PROBE_ERRORS,
@@ -22,16 +24,22 @@ from adllie_arch.foreign_module import (
     is_rgb_batch,
 )
 
+_logger = logging.getLogger(__name__)
 _PROBE_SIZE = 64
 _MAX_LISTED_SITES = 40
 
 
-def _strip_wrapper_prefix(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+def _strip_wrapper_prefix(module: "Wrapped", state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+    metadata["sites"] = module._site_names  # `torch.save` keeps a state dict's metadata
     entries = {key: state.pop(key) for key in list(state) if key.startswith(prefix + "network.")}
     state.update({prefix + key.removeprefix(prefix + "network."): value for key, value in entries.items()})
 
 
-def _add_wrapper_prefix(module: nn.Module, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+def _add_wrapper_prefix(module: "Wrapped", state: dict[str, Tensor], prefix: str, metadata: Any, *args: Any) -> None:
+    # The experts' keys are numbered, so they would also load at other sites of the same widths.
+    has_experts = module.has_defence and any(key.startswith(prefix + "defence.blocks.") for key in state)
+    if has_experts and (saved_names := metadata.get("sites", module._site_names)) != module._site_names:
+        raise UserError(f"the state dict was saved with {saved_names}: pass those keywords to defend")
     keys = [key for key in state if key.startswith(prefix) and not key.startswith(prefix + "defence.")]
     entries = {key: state.pop(key) for key in keys}
     state.update({prefix + "network." + key.removeprefix(prefix): value for key, value in entries.items()})
@@ -76,12 +84,10 @@ class Wrapped(Backbone):
             self._side_scales = self._probe_side_outputs(probe_image)
         self.register_state_dict_post_hook(_strip_wrapper_prefix)
         self.register_load_state_dict_pre_hook(_add_wrapper_prefix)
-        self._sites: list[Site] = []
-        for names, is_bottleneck in ((bottleneck, True), (sites, False)):
-            for name in [names] if isinstance(names, str) else names:
-                if name not in self._channels:
-                    raise UserError(f"'{name}' is not a site of this network: {self._format_valid_sites()}")
-                self._sites.append(Site(f"network.{name}", self._channels[name], is_bottleneck))
+        self._site_names = {
+            key: [names] if isinstance(names, str) else list(names)
+            for key, names in (("bottleneck", bottleneck), ("sites", sites))
+        }
 
     def _format_valid_sites(self) -> str:
         """A large network has thousands, so the outermost modules come first."""
@@ -169,7 +175,10 @@ class Wrapped(Backbone):
         return {name: F.interpolate(reference, size, mode="area") for name, size in sizes.items()}
 
     def sites(self) -> list[Site]:
-        return self._sites
+        entries = [(name, key == "bottleneck") for key, names in self._site_names.items() for name in names]
+        if unknown := [name for name, _ in entries if name not in self._channels]:
+            raise UserError(f"'{unknown[0]}' is not a site of this network: {self._format_valid_sites()}")
+        return [Site(f"network.{name}", self._channels[name], is_bottleneck) for name, is_bottleneck in entries]
 
 
 def as_backbone(module: nn.Module) -> Backbone:
@@ -180,8 +189,10 @@ def as_backbone(module: nn.Module) -> Backbone:
 class Defended(Plus, Wrapped):
     """`Defended(network, sites=["up1", "up2"], bottleneck="down2")` is the Plus form of any network.
 
-    It also takes `size_multiple`, `output`, and the keywords of `Plus`.
+    Without both keywords it finds the sites itself. It also takes `size_multiple`, `output`, and those of `Plus`.
     """
+
+    _has_inferred_sites = False
 
     def restore(self, image: Tensor) -> Outputs:
         may_train = self.training and torch.is_grad_enabled() and not torch.compiler.is_compiling()
@@ -190,10 +201,38 @@ class Defended(Plus, Wrapped):
             image = image.detach().requires_grad_().clone()
         return super().restore(image)
 
+    def _find_site_names(self) -> dict[str, list[str]]:
+        with contextlib.suppress(NotImplementedError):
+            if isinstance(self.network, Backbone) and (declared := self.network.sites()):
+                bottleneck = [site.module for site in declared if site.bottleneck]
+                return {"bottleneck": bottleneck, "sites": [site.module for site in declared if not site.bottleneck]}
+
+        def compute_result(module: nn.Module, side: int) -> Tensor:
+            return call_module(module, self._make_probe_image(side), self._main_output)["image"]
+
+        try:
+            with self._use_probe_mode():
+                names = find_sites(
+                    self.network, compute_result, self.pad(self._make_probe_image(_PROBE_SIZE)).shape[-1]
+                )
+            cause = "no submodule that runs once outputs a feature map that the result depends on"
+        except PROBE_ERRORS as error:
+            names, cause = {}, summarize_error(error)
+        if not any(names.values()):
+            remedy = f"set sites, and {self._format_valid_sites()}"
+            remedy = remedy if self._channels else "pass a feature map through an nn.Identity submodule"
+            raise UserError(f"found no site in {type(self.network).__name__} ({cause}): {remedy}")
+        return names
+
     def sites(self) -> list[Site]:
-        if not self._sites:
-            raise UserError(f"Defended needs at least one name under sites or bottleneck: {self._format_valid_sites()}")
-        return self._sites
+        if not any(self._site_names.values()):
+            self._site_names, self._has_inferred_sites = self._find_site_names(), True
+            listing = ", ".join(f"{key}={names}" for key, names in self._site_names.items())
+            _logger.info("Defending %s at %s.", type(self.network).__name__, listing)
+        return super().sites()
+
+    def get_inferred_options(self) -> dict[str, Any]:
+        return {key: list(names) for key, names in self._site_names.items()} if self._has_inferred_sites else {}
 
 
 def defend(
@@ -201,7 +240,7 @@ def defend(
 ) -> Defended:
     """Return a copy of `network` with the noise predictor, and a DA-MoE block after each named submodule.
 
-    `sites` get both experts, and `bottleneck` only the Gaussian one. Without any, the error lists the valid names.
+    `sites` get both experts, and `bottleneck` only the Gaussian one. Without any, they are found and logged.
     `options` are the other keywords of `Defended`. Until it is trained, the copy gives the output of `network`, whose
     state-dict keys, device, dtype and mode it keeps.
     """

@@ -194,7 +194,8 @@ class ADLLIEModel(BaseModel):
 
     def _save_checkpoint(self, label: int | str, **metadata: Any) -> None:
         networks = {"params": self.net_g} | ({} if self.net_g_ema is None else {"params_ema": self.net_g_ema})
-        metadata = {"network": parse_network_options(self.opt), "training_data": self.data_records, **metadata}
+        network_options = parse_network_options(self.opt) | self.net_g.get_inferred_options()
+        metadata = {"network": network_options, "training_data": self.data_records, **metadata}
         weights.save_checkpoint(networks, self.checkpoints.get_checkpoint_path(label), **metadata)
 
     def _save_best_checkpoint(self, record: dict[str, Any]) -> None:

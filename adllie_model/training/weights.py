@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from adllie_arch.backbone import Backbone
-from adllie_arch.checkpoint import load_weights, read_checkpoint
+from adllie_arch.checkpoint import has_defence_weights, load_weights, read_checkpoint
 from adllie_arch.checkpoint_file import FORMAT
 from adllie_arch.errors import UserError
 from adllie_arch.loading import get_traceless_defaults, infer_traceless_options
@@ -54,10 +54,11 @@ def load_initial_weights(network: Backbone, config: InitialWeightsConfig) -> str
     """Load the weights into `network`, and return a message for the log."""
     source = " with ".join(config.paths)
     state, saved_options = read_checkpoint(*config.paths, key=config.key, prefer_ema=not config.is_training)
+    if has_defence_weights(state):
+        _check_sites({**config.network_options, **network.get_inferred_options()}, saved_options, source)
     is_plain = load_weights(network, state, source)
     _check_traceless_options(network, config.network_options, saved_options, source)
     if not is_plain:
-        _check_sites(config.network_options, saved_options, source)
         return f"Loaded {source}."
     if not network.meters_exposure:
         return f"Loaded {source}. They are plain weights, so the defence starts as the identity."

@@ -74,10 +74,9 @@ def test_probing_preserves_module_state_and_experts_change_output():
     assert not torch.allclose(defended(image), inner(image))
 
 
-@pytest.mark.parametrize("sites", [["up"], []])
-def test_invalid_site_error_lists_valid_sites(sites):
+def test_invalid_site_error_lists_valid_sites():
     with pytest.raises(UserError, match=r"0 \(8 channels\), 1 \(8 channels\), 2 \(4 channels\), 3 \(3 channels\)"):
-        Defended(build_tiny_network(), sites=sites)
+        Defended(build_tiny_network(), sites=["up"])
 
 
 @pytest.mark.parametrize(

@@ -87,8 +87,6 @@ def test_bare_state_dict_loads_into_a_registered_network(tmp_path):
         load_network(path, width=6)
     plus = load_network(path, type="Other", width=6, plus=True, sites="stem")
     assert get_network_config(plus) == {"type": "Defended", "network": {"type": "Other", "width": 6}, "sites": "stem"}
-    with pytest.raises(UserError, match=r"needs at least one name.*stem \(6 channels\)"):
-        load_network(path, type="Other", width=6, plus=True)
 
 
 def test_plus_form_of_plain_weights_has_the_same_result(tmp_path):

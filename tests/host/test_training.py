@@ -104,11 +104,12 @@ def test_plain_weights_initialize_plus_network(run_pipeline, opt):
 
 def test_defended_wraps_a_basicsr_network(run_pipeline, opt):
     network = {"type": "RRDBNet", "num_in_ch": 3, "num_out_ch": 3, "scale": 1, "num_feat": 4, "num_block": 1}
-    opt["network_g"] = {"type": "Defended", "network": network, "bottleneck": "conv_first", "size_multiple": 4}
-    opt["network_g"]["sites"] = ["conv_up1", "conv_up2"]
+    opt["network_g"] = {"type": "Defended", "network": network, "size_multiple": 4}
     assert len(get_logged_values(run_pipeline(opt), "gate/2_poisson")) == 4
     assert load_checkpoint()["params"]["defence.blocks.2.poisson.conv2.weight"].any()
     assert "conv_first.weight" in load_checkpoint()["params"]
+    recorded = load_checkpoint()["adllie"]["network"]
+    assert (recorded["bottleneck"], recorded["sites"]) == (["conv_first"], ["conv_up1", "conv_up2"])
 
 
 def test_diverged_run_stops_without_saving_weights(run_pipeline, opt):

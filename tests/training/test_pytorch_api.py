@@ -28,7 +28,7 @@ torch.manual_seed(0)
 EXAMPLE_EPILOGUE = """
 torch.manual_seed(0)
 initial = defend(nn.Sequential(nn.Conv2d(3, 32, 3, 2, 1), nn.GELU(), nn.ConvTranspose2d(32, 32, 2, 2),
-                               nn.Conv2d(32, 3, 3, padding=1)), bottleneck="1", sites=["2"])
+                               nn.Conv2d(32, 3, 3, padding=1)))
 assert (network(low) - high).abs().mean() < 0.8 * (initial(low) - high).abs().mean()
 assert not any(map(torch.equal, initial.parameters(), network.parameters()))
 initial.load_state_dict(torch.load("defended.pth"))
@@ -68,7 +68,7 @@ def test_defend_leaves_its_argument_unchanged():
 
 def test_defend_reports_invalid_arguments():
     with pytest.raises(UserError, match=r"choose from 0 \(4 channels\)"):
-        defend(build_plain_network())
+        defend(build_plain_network(), "3")
     with pytest.raises(UserError, match="already has the defence"):
         defend(defend(build_plain_network(), "1"), "1")
     with pytest.raises(UserError, match="build the network first"):

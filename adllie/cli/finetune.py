@@ -20,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_weights_argument(parser)
     shared.add_import_argument(parser)
     shared.add_settings_argument(parser)
+    defend_help = "add the defence, and train only its predictor and experts: the other weights stay unchanged"
+    parser.add_argument("--defend", action="store_true", help=defend_help)
     shared.add_camera_arguments(parser, "each synthesized input gets a random one")
     for flag, default in (("--steps", 300), ("--batch-size", 4), ("--crop-size", 128)):
         parser.add_argument(flag, type=parse_positive_int, default=default, metavar="N", help="default: %(default)s")
@@ -52,8 +54,9 @@ def run(arguments: argparse.Namespace) -> None:
     weight_files = list_weight_files(arguments.weights)
     directory.check_usable(weight_files, [arguments.root, *filter(None, [arguments.high])])
     pds = shared.build_calibrated_pds(arguments.camera, arguments.iso)
-    torch.manual_seed(settings.seed)  # `--set plus=true` initializes new layers
-    loaded = shared.open_command_network(arguments.weights, arguments.settings)
+    torch.manual_seed(settings.seed)  # an added defence has new layers
+    network_settings = [*arguments.settings, ("plus", True)] if settings.defend else arguments.settings
+    loaded = shared.open_command_network(arguments.weights, network_settings)
     network, roots = build_trainable_copy(loaded), shared.build_from_arguments(data.DataRoots, arguments)
     training_set, held_out_set = data.open_datasets(roots, settings, network, pds.profile, pds.iso)
     has_inputs = bool(training_set.options.dataroot_lq)
@@ -61,13 +64,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("--camera has no effect on pairs for a network without a defence: omit it, or add --clean")
     settings = dataclasses.replace(settings, hold_out=training_set.options.hold_out)
     records, record = read_data_records(weight_files), build_data_record(training_set.images)
-    caveats, config = report.list_caveats(held_out_set, records, network), get_network_config(loaded)
+    caveats, config = report.list_caveats(held_out_set, records, network, settings.defend), get_network_config(loaded)
     metadata = {"network": config, "training_data": records if record in records else [*records, record]}
     fingerprint = build_fingerprint(network, config, settings) | {
         "--camera or --iso": arguments.camera and json.dumps(shared.describe_camera(pds)),
         "its images": [record, has_inputs],
     }
-    held_out_images = data.load_held_out_images(held_out_set)
+    held_out_images = data.load_held_out_images(held_out_set, settings.defend)
 
     with directory.open_run(fingerprint) as state:
         finetune_run = FinetuneRun(network, training_set, held_out_images, settings, directory, metadata, device)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from adllie.finetune.alignment import align_pairs
 from adllie.finetune.recipe import RESTORATION_PDS, FinetuneSettings
@@ -19,7 +20,7 @@ from adllie_model.data.pairing import PairedImages
 from adllie_model.data.scenes import list_scenes
 from adllie_model.data.source import find_source_images
 from adllie_model.data.storage import open_store
-from adllie_model.pds import PDS
+from adllie_model.pds import PDS, AttackParameters
 from adllie_model.pds.sampling import CameraSource, IsoSelection
 from adllie_model.runtime.progress import track_progress
 
@@ -133,12 +134,18 @@ def crop_center(image: np.ndarray, height: int, width: int) -> np.ndarray:
     return image[top : top + height, left : left + width]
 
 
-def load_held_out_images(dataset: PairedDataset) -> list[HeldOutImage]:
-    """Return the central crops of evenly spaced pairs of a val set."""
+def load_held_out_images(dataset: PairedDataset, add_attacked: bool) -> list[HeldOutImage]:
+    """Return the central crops of evenly spaced pairs of a val set.
+
+    `add_attacked` repeats each real input under the input attack, as clean inputs do not show what a defence gains.
+    """
     images = []
     for index in track_progress(select_evenly(len(dataset), _MAX_IMAGE_COUNT), "Loading held-out images"):
         pair = dataset.images.pairs[index]
         low, high = (crop_center(image, _MAX_SIDE, _MAX_SIDE) for image in dataset.images.load(pair))
         item = dataset.make_sample(index, low, high)
         images.append(HeldOutImage(pair.name, item["lq"], item["gt"]))
+        if add_attacked and dataset.options.dataroot_lq:
+            attacked = AttackParameters.from_batch(default_collate([item]), True).attack_input(item["lq"][None], 1)
+            images.append(HeldOutImage(f"{pair.name} (attacked)", attacked[0], item["gt"]))
     return images

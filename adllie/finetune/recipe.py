@@ -18,7 +18,7 @@ from adllie_model.training.schedule import CosineSchedule
 _SHORT_RUN_STEPS, _SHORT_RUN_RATE = 20, 6e-4
 _MAX_WARM_UP_STEPS, _MAX_EMA_STEPS = 300, 500
 _MAX_VALIDATION_COUNT, _MIN_VALIDATION_INTERVAL = 10, 50
-_ATTACK_PROBABILITY = 0.25
+_ATTACK_PROBABILITY, _DEFEND_ATTACK_PROBABILITY = 0.25, 0.5
 _MIN_CROP_SIZE = 16
 MAX_LOADED_PIXELS = 2**25  # of the crops in memory at once, which take 0.8 GB
 
@@ -44,6 +44,7 @@ class FinetuneSettings:
     learning_rate: float | None = None
     hold_out: int | None = None
     seed: int = 0
+    defend: bool = False  # train only the defence
 
     def __post_init__(self) -> None:
         if self.learning_rate is not None and not 0 < self.learning_rate <= 1:
@@ -70,6 +71,7 @@ def choose_training_config(settings: FinetuneSettings, network: Backbone, has_in
         warmup_iter=min(steps // 10, _MAX_WARM_UP_STEPS),
         ema_decay=1 - 1 / min(max(steps / 10, 2), _MAX_EMA_STEPS),
         grad_clip=1.0,
+        freeze=("*", "!defence") if settings.defend else None,
         fast="auto" if steps >= MIN_COMPILED_STEPS else False,
     )
 
@@ -80,12 +82,12 @@ def list_validation_steps(steps: int) -> list[int]:
     return [steps * (index + 1) // count for index in range(count)]
 
 
-def build_finetune_objective(network: Backbone) -> Objective:
+def build_finetune_objective(network: Backbone, defend: bool) -> Objective:
     """Return losses that need no download, so there is no AMD. A defence keeps its attack and its predictor's loss."""
     if network.needs_tone_mapping:
         terms = {"l_pix": LossTerm(RelativeLoss())}
     else:
         terms = {"l_pix": LossTerm(nn.L1Loss()), "l_ssim": LossTerm(SSIMLoss(0.5))}
     consistency = NoiseConsistencyLoss() if network.predicts_noise else None
-    attack_probability = _ATTACK_PROBABILITY if network.has_defence else 0.0
-    return Objective(network, terms, consistency, None, attack_probability)
+    attack_probability = _DEFEND_ATTACK_PROBABILITY if defend else _ATTACK_PROBABILITY
+    return Objective(network, terms, consistency, None, attack_probability if network.has_defence else 0.0)

@@ -47,12 +47,14 @@ def _draw_comparison(run: FinetuneRun) -> np.ndarray:
     return np.asarray(canvas)
 
 
-def list_caveats(held_out_set: PairedDataset, records: list[DataRecord], network: Backbone) -> list[str]:
+def list_caveats(held_out_set: PairedDataset, records: list[DataRecord], network: Backbone, defend: bool) -> list[str]:
     """Return the sentences that qualify the scores."""
     caveats = []
     if network.needs_tone_mapping:
         caveats.append("The scores measure restoration at the input's exposure: the tone mapping is not trained.")
     if isinstance(images := held_out_set.images, AlignedImages):
+        if defend:
+            caveats.append("Each held-out input is scored clean and attacked: `adllie robustness` separates the two.")
         if images.shifts:
             caveats.append(f"The references of {format_truncated_list(images.shifts)} were shifted into alignment.")
         if images.misaligned_names:

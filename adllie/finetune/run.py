@@ -156,7 +156,7 @@ class FinetuneRun:
         self.network = copy.deepcopy(self.initial_network)
         self.has_inputs = bool(self.training_set.options.dataroot_lq)
         self.config = choose_training_config(self.settings, self.network, self.has_inputs)
-        objective = build_finetune_objective(self.network)
+        objective = build_finetune_objective(self.network, self.settings.defend)
         tuning = choose_tuning(self.config.fast, self.device, module=objective)
         self.step = TrainingStep(objective, self.config, tuning, self.device)
         assert self.step.ema is not None
@@ -261,6 +261,7 @@ def build_fingerprint(network: Backbone, config: Mapping[str, Any], settings: Fi
         digest.update(tensor.real.float().numpy().tobytes())
     return {
         **{f"--{key.replace('_', '-')}": value for key, value in asdict(settings).items()},
+        "--defend": settings.defend or None,  # a state may lack the key
         "--weights": digest.hexdigest(),
         "--set": json.dumps(config),
         "--import": compute_digest(sources) if (sources := read_user_sources()) else None,

@@ -1,5 +1,6 @@
 """`adllie finetune`, with small networks."""
 
+import copy
 import json
 import shutil
 import signal
@@ -188,6 +189,20 @@ def test_plus_networks_train_on_pairs_and_on_clean_photos(tmp_path, config, root
     assert any("synthesized" in caveat for caveat in scores["caveats"]) == (root == "pairs/high")
     if config is RESTORER and root == "pairs":  # untrained, it is the identity, and these inputs have no noise
         assert scores["before"]["psnr"] == 60
+
+
+def test_defend_trains_only_the_defence(tmp_path, monkeypatch, capsys):
+    layers = nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.Conv2d(8, 3, 1)
+    monkeypatch.setitem(registry._user_factories, "Layers", lambda: copy.deepcopy(nn.Sequential(*layers)))
+    save_network(tmp_path, {"type": "Layers"})
+    scores = run_finetune("--defend", "--hold-out", "1", "--learning-rate", "0.01")
+    initial, trained = read_state("initial.pth"), read_state("out/model.pth")
+    torch.testing.assert_close({name: trained[name] for name in initial}, initial, rtol=0, atol=0)
+    assert trained["defence.blocks.0.gaussian.conv2.weight"].any()
+    assert trained["defence.blocks.1.poisson.conv2.weight"].any()
+    assert scores["chosen_on"][1::2] == [f"{name} (attacked)" for name in scores["chosen_on"][::2]]
+    assert "bottleneck=['0'], sites=['1']" in capsys.readouterr().err
+    assert torch.load("out/model.pth")["adllie"]["network"]["sites"] == ["1"]
 
 
 def test_scenes_that_the_initial_weights_saw_are_reported():

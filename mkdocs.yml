@@ -26,5 +26,5 @@ nav:
   - index.md
   - Usage: [install.md, photos.md, raw.md, video.md, ui.md, calibration.md, datasets.md, finetune.md, training.md, own-network.md, pytorch.md, metrics.md, robustness.md, ablations.md, paper.md]
   - Reference: [options.md, networks.md, method.md, formats.md, reliability.md, api.md]
-  - Measurements: [results.md, speed.md]
+  - Measurements: [results.md, defence-study.md, speed.md]
   - Development: [architecture.md, add-a-backbone.md, selective-scan.md]

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from adllie_arch.loading import load_network
     from adllie_arch.networks import NETWORKS
     from adllie_arch.networks.cwnet import CWNet, CWNetPlus
+    from adllie_arch.networks.darkir import DarkIR, DarkIRPlus
     from adllie_arch.networks.dmfourllie import DMFourLLIE, DMFourLLIEPlus
     from adllie_arch.networks.fdn import FDN, FDNPlus
     from adllie_arch.networks.fourllie import FourLLIE, FourLLIEPlus
@@ -19,16 +20,22 @@ if TYPE_CHECKING:
     from adllie_arch.networks.restormer import Restormer, RestormerPlus
     from adllie_arch.networks.retinexformer import RetinexFormer, RetinexFormerPlus
     from adllie_arch.networks.retinexmamba import RetinexMamba, RetinexMambaPlus
+    from adllie_arch.networks.sci import SCI, SCIPlus
+    from adllie_arch.networks.snraware import SNRAware, SNRAwarePlus
     from adllie_arch.networks.wavemamba import WaveMamba, WaveMambaPlus
+    from adllie_arch.networks.zerodce import ZeroDCE, ZeroDCEPlus
     from adllie_arch.registry import build_network, register_network
 
 __all__ = [
     "FDN",
     "NETWORKS",
+    "SCI",
     "CWNet",
     "CWNetPlus",
     "DMFourLLIE",
     "DMFourLLIEPlus",
+    "DarkIR",
+    "DarkIRPlus",
     "Defended",
     "FDNPlus",
     "FourLLIE",
@@ -43,8 +50,13 @@ __all__ = [
     "RetinexFormerPlus",
     "RetinexMamba",
     "RetinexMambaPlus",
+    "SCIPlus",
+    "SNRAware",
+    "SNRAwarePlus",
     "WaveMamba",
     "WaveMambaPlus",
+    "ZeroDCE",
+    "ZeroDCEPlus",
     "build_network",
     "defend",
     "load_network",

@@ -15,6 +15,7 @@ SMALL_NETWORK_OPTIONS = {
     "Restormer": {"dim": 8, "num_blocks": [1, 1, 1, 1], "num_refinement_blocks": 1},
     "RetinexFormer": {"n_feat": 4, "num_blocks": [1, 1, 1]},
     "RetinexMamba": {"n_feat": 8, "num_blocks": [1, 1, 1]},
+    "SNRAware": {"nf": 4, "n_layers": 1},
 }
 
 

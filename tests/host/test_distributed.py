@@ -45,7 +45,8 @@ def assert_data_parallel(first, second, name):
 def test_ranks_stay_synchronized_for_plus_networks_skipped_steps_and_signals(tmp_path, pairs, validation_pairs):
     """One test, because a launch costs more than its runs and xdist workers would each repeat a shared fixture."""
     recipes = {name: load_recipe(name, pairs) for name in RECIPES if name.endswith("_plus")}
-    paper_networks = {name for name in NETWORKS if "Plus" in name} - {"NightUNetPlus"}
+    other_networks = {"NightUNetPlus", "DarkIRPlus", "SCIPlus", "SNRAwarePlus", "ZeroDCEPlus"}
+    paper_networks = {name for name in NETWORKS if "Plus" in name} - other_networks
     assert {opt["network_g"]["type"] for opt in recipes.values()} == paper_networks
     base = load_recipe("train_DMFourLLIE", pairs)  # it has BatchNorm
     base["train"] = {"total_iter": 4, "optim_g": {"type": "Adam", "lr": 1e-3}, "pixel_opt": {"type": "L1Loss"}}

@@ -16,6 +16,7 @@ _COMMAND_GROUPS = {
     "photos and videos": {
         "enhance": "brighten and denoise photos and videos, keeping names, formats and metadata",
         "ui": "enhance photos in a local web page, with a before/after slider",
+        "models": "list the names that --weights accepts, with sources, licences and scores",
         "export": "export a network to ONNX, and verify it in ONNX Runtime",
     },
     "sensor noise": {

@@ -38,12 +38,13 @@ def _is_option_file(source: str) -> bool:
 def _open_source(source: str, settings: Settings) -> Backbone:
     from adllie_arch.user_modules import import_user_modules
     from adllie_arch.weights import MODEL_NAMES
+    from adllie_arch.weights.published import PUBLISHED_WEIGHTS
     from adllie_model.option_files import find_option_file, resolve_imports
     from adllie_model.options import convert_numeric_strings
     from adllie_model.yaml_loading import load_yaml_file
 
     if not _is_option_file(source):
-        if source.isidentifier() and source not in MODEL_NAMES and not Path(source).exists():
+        if source.isidentifier() and source not in (*MODEL_NAMES, *PUBLISHED_WEIGHTS) and not Path(source).exists():
             return _build_network({"type": source}, settings)
         return shared.open_command_network(shared.split_weight_files(source), settings)
     path = find_option_file(parse_path(source))

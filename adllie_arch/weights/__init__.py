@@ -1,11 +1,13 @@
-"""The packaged models, and the names that stand for a weights file: a packaged model's, or `hf:OWNER/REPO/FILE`."""
+"""The packaged models, and the names that stand for a weights file: packaged, published or `hf:OWNER/REPO/FILE`."""
 
 import functools
 import os
 import re
+from http.client import HTTPException
 from pathlib import Path
 
-from adllie_arch.errors import UserError
+from adllie_arch.errors import UserError, summarize_error
+from adllie_arch.weights.published import PUBLISHED_WEIGHTS
 
 MODEL_NAMES = (  # each is NAME.pth in this directory; the comment names its recipe
     "default",  # options/train_default.yml
@@ -37,10 +39,31 @@ def _download_hub_file(name: str) -> Path:
         ) from error
 
 
+def _download_published_weights(name: str) -> Path:
+    weights = PUBLISHED_WEIGHTS[name]
+    if weights.source.startswith(_HUB_PREFIX):
+        return _download_hub_file(weights.source)
+    from torch import hub  # slow to import
+
+    path = Path(hub.get_dir(), "adllie", str(weights.sha256), f"{name}.pth")
+    if not path.is_file():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            hub.download_url_to_file(weights.source, str(path), hash_prefix=weights.sha256, progress=False)
+        except (OSError, RuntimeError, HTTPException) as error:
+            raise UserError(
+                f"cannot download {name} ({summarize_error(error)}): check the connection, "
+                f"or download {weights.source} and pass its path"
+            ) from error
+    return path
+
+
 def resolve_weights_path(weights: str | os.PathLike[str]) -> Path:
     """Return the local file that `weights` names, downloading it if necessary. An existing file takes precedence."""
     path = Path(weights).expanduser()
     name = path.as_posix()
     if name in MODEL_NAMES and not path.is_file():
         return get_packaged_path(name)
+    if name in PUBLISHED_WEIGHTS and not path.is_file():
+        return _download_published_weights(name)
     return _download_hub_file(name) if name.startswith(_HUB_PREFIX) and not path.is_file() else path

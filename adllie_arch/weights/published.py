@@ -1,0 +1,45 @@
+"""The authors' own checkpoints, by name."""
+
+from typing import NamedTuple
+
+
+class PublishedWeights(NamedTuple):
+    source: str  # a URL, or hf:OWNER/REPO/FILE
+    sha256: str | None  # None if the file was not available for hashing
+    licence: str
+    training_set: str
+    reference_psnr: str  # on LOL-v1's test set
+    reproduced_psnr: float | None  # through adllie, on a copy of the file
+
+
+_ZERO_DCE = "https://raw.githubusercontent.com/Li-Chongyi/Zero-DCE/e0f4adc54d0f23348c4a9b84acc08fe8778d5bfd"
+_SCI = "https://raw.githubusercontent.com/vis-opt-group/SCI/f6f88fd73cd614dbeee17d61a0dbde3678b7e183/CVPR/weights"
+PUBLISHED_WEIGHTS = {
+    "zerodce": PublishedWeights(
+        f"{_ZERO_DCE}/Zero-DCE_code/snapshots/Epoch99.pth",
+        "a4395acb874f320375d9704997cef874eaaaaa26a1777ceb29a92b70f74c3612",
+        "CC BY-NC 4.0",
+        "SICE part 1, without references",
+        "14.86 dB with the authors' code",
+        None,
+    ),
+    "sci-medium": PublishedWeights(
+        f"{_SCI}/medium.pt",
+        "4ff1e7e66e8f18114f790e5085ca4c936f0858e329e7ad1cb65b8aa09a9c6916",
+        "MIT",
+        "not verified",
+        "14.85 dB with the authors' code",
+        14.85,
+    ),
+    "sci-difficult": PublishedWeights(
+        f"{_SCI}/difficult.pt",
+        "657fa1f280cae1035df0d5cbe628e91f2d0f28660df608a3fa3f7e9a71da5a13",
+        "MIT",
+        "not verified",
+        "13.87 dB with the authors' code",
+        13.87,
+    ),
+    "retinexformer-lolv1": PublishedWeights(
+        "hf:CaiYuanhao/Retinexformer/LOL_v1.pth", None, "MIT", "LOL-v1", "25.16 dB in the paper", None
+    ),
+}

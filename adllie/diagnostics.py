@@ -229,10 +229,12 @@ def generate_report(device: torch.device, option_files: list[Path]) -> Iterator[
             checks |= {"kernels": check_kernels, "selective scan": check_scan}
     checks |= {name: functools.partial(check_training, opt) for name, opt in runs.items()}
     versions = {package.name.lower(): package.version for package in importlib.metadata.distributions()}
-    packages = ", ".join(f"{name} {versions.get(name, 'missing')}" for name in ("adllie", "triton", "basicsr"))
+    packages = ", ".join(f"{name} {versions.get(name, 'missing')}" for name in ("triton", "basicsr"))
     yield f"- {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'CPU'}, {platform.platform()}"
-    yield f"- Python {platform.python_version()}, torch {torch.__version__}, {packages}\n"
-    yield "| check | result | relative error | limit | ms | fallback, ms | note |\n" + "|---" * 7 + "|"
+    yield f"- adllie {adllie.__version__}, Python {platform.python_version()}, torch {torch.__version__}, {packages}"
+    yield ""
+    yield "| check | result | relative error | limit | ms | fallback, ms | note |"
+    yield "|---" * 7 + "|"
     failure_count = 0
     for name, check in checks.items():
         try:

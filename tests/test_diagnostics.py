@@ -23,6 +23,7 @@ def test_every_check_passes(tmp_path, is_compiled):
     code = f"{'' if is_compiled else setup}\nfrom adllie.cli import main; main(['doctor', '--gpu', '--device', 'cpu'])"
     result = run_python("-c", code, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
+    assert "\n\n| check |" in result.stdout and "|\n|---|" in result.stdout  # a Markdown table
     rows = parse_rows(result.stdout)
     assert [row[0] for row in rows.values()] == ["ok"] * 11
     assert float(rows["tiled inference"][1]) > 0  # so there were tiles

@@ -147,4 +147,4 @@ def test_state_that_a_checkpoint_cannot_restore_is_rejected():
 def test_site_list_is_truncated_with_outer_modules_first():
     module = nn.Sequential(nn.Sequential(*(nn.Identity() for _ in range(100))), nn.Conv2d(3, 3, 1))
     with pytest.raises(UserError, match=r"from 0 \(3 channels\), 1 \(3 channels\), 0\.0 .* and 62 more$"):
-        defend(module)
+        defend(module, sites="missing")

@@ -21,7 +21,7 @@ PUBLISHED_WEIGHTS = {
         "CC BY-NC 4.0",
         "SICE part 1, without references",
         "14.86 dB with the authors' code",
-        None,
+        14.86,
     ),
     "sci-medium": PublishedWeights(
         f"{_SCI}/medium.pt",

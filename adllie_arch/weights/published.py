@@ -14,7 +14,25 @@ class PublishedWeights(NamedTuple):
 
 _ZERO_DCE = "https://raw.githubusercontent.com/Li-Chongyi/Zero-DCE/e0f4adc54d0f23348c4a9b84acc08fe8778d5bfd"
 _SCI = "https://raw.githubusercontent.com/vis-opt-group/SCI/f6f88fd73cd614dbeee17d61a0dbde3678b7e183/CVPR/weights"
+_FOURLLIE = "https://raw.githubusercontent.com/wangchx67/FourLLIE/a6bf7abfb6e0fc7d93784d2a051021002936918a"
+_RETINEXMAMBA = "https://raw.githubusercontent.com/YhuoyuH/RetinexMamba/2ba2ba54214f0762db091601c06a1de74eae98ff"
 PUBLISHED_WEIGHTS = {
+    "fourllie-lolv2-real": PublishedWeights(
+        f"{_FOURLLIE}/pre-trained/lol2-real.pth",
+        "eff41549274ce63e10cdece0f4e003a20d812141b9d75bc638e9db058cd34649",
+        "none stated",
+        "LOL-v2-real, which may share LOL-v1's test scenes",
+        "none published",
+        20.03,
+    ),
+    "retinexmamba-lolv1": PublishedWeights(
+        f"{_RETINEXMAMBA}/pretrained_weights/LOL_v1.pth",
+        "bca6c5c138b49f79028d2dd44deb2f250a289f357c7f51e66bcfe8699622d78e",
+        "MIT",
+        "LOL-v1",
+        "see arXiv 2405.03349",
+        24.02,
+    ),
     "zerodce": PublishedWeights(
         f"{_ZERO_DCE}/Zero-DCE_code/snapshots/Epoch99.pth",
         "a4395acb874f320375d9704997cef874eaaaaa26a1777ceb29a92b70f74c3612",

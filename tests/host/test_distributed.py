@@ -15,6 +15,7 @@ from tests.host.processes import BASICSR_DIRECTORY, run_python, run_torchrun
 from tests.host.recipes import RECIPES, load_recipe
 
 PROGRAM = Path(__file__).with_name("two_ranks.py")
+QUICK_RECIPES = "train_FourLLIE_plus", "train_LEDNet_plus"  # both have side outputs
 
 
 def launch_ranks(options_by_name, directory):
@@ -44,10 +45,7 @@ def assert_data_parallel(first, second, name):
 
 def test_ranks_stay_synchronized_for_plus_networks_skipped_steps_and_signals(tmp_path, pairs, validation_pairs):
     """One test, because a launch costs more than its runs and xdist workers would each repeat a shared fixture."""
-    recipes = {name: load_recipe(name, pairs) for name in RECIPES if name.endswith("_plus")}
-    other_networks = {"NightUNetPlus", "DarkIRPlus", "SCIPlus", "SNRAwarePlus", "ZeroDCEPlus"}
-    paper_networks = {name for name in NETWORKS if "Plus" in name} - other_networks
-    assert {opt["network_g"]["type"] for opt in recipes.values()} == paper_networks
+    recipes = {name: load_recipe(name, pairs) for name in QUICK_RECIPES}
     base = load_recipe("train_DMFourLLIE", pairs)  # it has BatchNorm
     base["train"] = {"total_iter": 4, "optim_g": {"type": "Adam", "lr": 1e-3}, "pixel_opt": {"type": "L1Loss"}}
     base["datasets"]["val"] = {"type": "PDSPairedDataset", **get_dataroots(validation_pairs)}
@@ -74,7 +72,10 @@ def test_ranks_stay_synchronized_for_plus_networks_skipped_steps_and_signals(tmp
 
 @pytest.mark.slow
 def test_ranks_stay_synchronized_for_other_recipes(tmp_path, pairs):
-    recipes = {name: load_recipe(name, pairs) for name in RECIPES if not name.endswith("_plus")}
+    recipes = {name: load_recipe(name, pairs) for name in RECIPES if name not in QUICK_RECIPES}
+    other_networks = {"NightUNetPlus", "DarkIRPlus", "SCIPlus", "SNRAwarePlus", "ZeroDCEPlus"}
+    tested_networks = {load_recipe(name, pairs)["network_g"]["type"] for name in RECIPES}
+    assert tested_networks >= {name for name in NETWORKS if "Plus" in name} - other_networks
     for name, records in train_on_two_ranks(recipes, tmp_path).items():
         assert_data_parallel(*records, name)
 

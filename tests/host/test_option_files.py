@@ -61,11 +61,12 @@ def summarize_recipe(file):
 
 
 def parametrize_recipes():
-    """Mark a recipe as slow if an earlier one takes the same code paths."""
+    """Mark a recipe as slow if an earlier one takes the same code paths, or if it repeats FDN's three stages."""
     summaries = set()
     for file in sorted(FINAL_STAGES, key=lambda file: len(file.parts)):
         summary = summarize_recipe(file)
-        yield pytest.param(file, id=file.as_posix(), marks=[pytest.mark.slow] if summary in summaries else [])
+        is_slow = summary in summaries or (len(file.parts) > 1 and "FDN" in file.name)
+        yield pytest.param(file, id=file.as_posix(), marks=[pytest.mark.slow] if is_slow else [])
         summaries.add(summary)
 
 

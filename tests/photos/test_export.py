@@ -27,7 +27,7 @@ SMALL_OPTIONS = {
     [
         ("RetinexFormer", {}),  # the other plain networks are contained in their Plus forms
         ("RestormerPlus", {}),
-        ("LEDNetPlus", {}),
+        pytest.param("LEDNetPlus", {}, marks=pytest.mark.slow),
         ("RetinexFormerPlus", {"meter": True, "predictor": "cells"}),
     ],
 )

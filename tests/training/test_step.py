@@ -139,7 +139,9 @@ def test_ema_averages_parameters_and_copies_buffers(full_opt):
     assert not all(map(torch.equal, step.ema.buffers(), before.buffers()))
 
 
-@pytest.mark.parametrize("network", [None, FOURLLIE], ids=["RetinexFormerPlus", "FourLLIEPlus"])
+@pytest.mark.parametrize(
+    "network", [None, pytest.param(FOURLLIE, marks=pytest.mark.slow)], ids=["RetinexFormerPlus", "FourLLIEPlus"]
+)
 def test_objective_compiles_as_one_graph_and_matches_eager(full_opt, network):
     full_opt["network_g"] = network or full_opt["network_g"]
     eager, compiled = build_seeded_objective(full_opt), build_seeded_objective(full_opt)

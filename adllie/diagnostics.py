@@ -35,6 +35,7 @@ from adllie_model.pds import PDS, apply_attack
 from adllie_model.plugin import builders
 from adllie_model.runtime.acceleration import choose_tuning
 from adllie_model.training.batch import Batch
+from adllie_model.training.guard import flatten_tensors
 from adllie_model.training.state import capture_state, restore_state
 from adllie_model.training.step import TrainingStep
 from adllie_model.yaml_loading import load_yaml_file
@@ -118,10 +119,6 @@ def _run_steps(step: TrainingStep, batch: Batch, learning_rate: float) -> tuple[
     return losses[-1], start_up_seconds
 
 
-def _flatten_tensors(tensors: Iterator[Tensor]) -> Tensor:
-    return torch.cat([tensor.detach().flatten() for tensor in tensors])
-
-
 def check_training(opt: dict[str, Any], device: torch.device) -> Iterator[Result]:
     """Compare the fast step with eager float32, then a resumed fast run with an uninterrupted one."""
     dataset, name = opt["datasets"]["train"], opt["network_g"]["type"]
@@ -134,22 +131,22 @@ def check_training(opt: dict[str, Any], device: torch.device) -> Iterator[Result
         step = _build_step(opt, device, fast)
         loss, start_up_seconds = _run_steps(step, batch, 0.0)
         losses.append(loss)
-        gradients.append(_flatten_tensors(weight.grad for weight in step.clipped if weight.grad is not None))
+        gradients.append(flatten_tensors([weight.grad for weight in step.clipped if weight.grad is not None]))
         times.append(measure_throughput(functools.partial(step, batch, 0.0), device))
     note = f"{step.tuning}; first step in {start_up_seconds:.0f} s"
     yield Result(f"{name}: loss", compute_relative_error(*losses[::-1]), 0.02, times[1], times[0], note)
     yield Result(f"{name}: gradient", compute_relative_error(*gradients[::-1]), 0.05)
 
     torch.save([capture_state(step, 0, 0, 0), step.objective.state_dict()], file := io.BytesIO())
-    initial_weights = _flatten_tensors(iter(step.clipped))
+    initial_weights = flatten_tensors(step.clipped).detach()
     _run_steps(step, batch, 1e-5)
-    expected = _flatten_tensors(iter(step.clipped)) - initial_weights
+    expected = flatten_tensors(step.clipped).detach() - initial_weights
     step = _build_step(opt, device, fast=True)
     state, weights = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     step.objective.load_state_dict(weights)
     restore_state(step, state)
     note = f"first step in {_run_steps(step, batch, 1e-5)[1]:.0f} s"
-    error = compute_relative_error(_flatten_tensors(iter(step.clipped)) - initial_weights, expected)
+    error = compute_relative_error(flatten_tensors(step.clipped).detach() - initial_weights, expected)
     yield Result(f"{name}: updates after a resume", error, 0.05, note=note)
 
 

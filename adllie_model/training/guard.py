@@ -11,7 +11,8 @@ from adllie_model.training.retention import CheckpointManager
 _MAX_CONSECUTIVE_SKIPS = 20
 
 
-def _flatten_tensors(tensors: Sequence[Tensor]) -> Tensor:
+def flatten_tensors(tensors: Sequence[Tensor]) -> Tensor:
+    """Return a copy of all their values as one vector, in logical order."""
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
@@ -29,13 +30,13 @@ class Guard:
         self.streak = torch.zeros_like(self.skipped)  # consecutive skipped steps
 
     def copy_statistics(self) -> list[Tensor]:
-        return [_flatten_tensors(buffers) for buffers in self.statistics.values()]
+        return [flatten_tensors(buffers) for buffers in self.statistics.values()]
 
     @torch.no_grad()
     def check_finite(self, values: Sequence[Tensor], before: list[Tensor]) -> Tensor:
         """Return 0.0 if `values` and the statistics are finite on all ranks. Else restore `before` and return 1.0."""
         after = self.copy_statistics()
-        skip = (~_flatten_tensors([value.float() for value in (*values, *after)]).isfinite().all()).float()
+        skip = (~flatten_tensors([value.float() for value in (*values, *after)]).isfinite().all()).float()
         if self.distributed:  # DDP reduces the gradients, but not the loss or the statistics
             torch.distributed.all_reduce(skip, torch.distributed.ReduceOp.MAX)
         for buffers, old, new in zip(self.statistics.values(), before, after, strict=True):

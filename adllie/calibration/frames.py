@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from adllie_arch.errors import UserError
-from adllie_model.image_io.pixels import DecodedImage, get_max_value, to_unit_range
+from adllie_model.image_io.pixels import DecodedImage, crop_center, get_max_value, to_unit_range
 from adllie_model.image_io.raw.dng import sum_tiles
 from adllie_model.image_io.raw.sensor import SensorImage
 from adllie_model.pds import PDS
@@ -53,9 +53,8 @@ def _split_blocks(values: np.ndarray, spacing: int) -> np.ndarray:
     return rows.transpose(0, 3, 2, 5, 6, 1, 4).reshape(-1, spacing, spacing, channel_count, BLOCK_SIZE**2)
 
 
-def _crop_center(plane: np.ndarray) -> np.ndarray:
-    top, left = (max(length - _CROP_SIZE, 0) // 2 for length in plane.shape)
-    return plane[top : top + _CROP_SIZE, left : left + _CROP_SIZE].astype(np.float32)
+def _crop_plane(plane: np.ndarray) -> np.ndarray:
+    return crop_center(plane, _CROP_SIZE, _CROP_SIZE).astype(np.float32)
 
 
 def _build_sensor_frame(values: np.ndarray, black_levels: np.ndarray, white_level: float) -> Frame:
@@ -76,7 +75,7 @@ def _build_sensor_frame(values: np.ndarray, black_levels: np.ndarray, white_leve
         (blocks == minimum).mean(1),
         (minimum, ceiling),
         float((blocks >= ceiling).mean() + is_black.mean()),
-        _crop_center(values[..., 0]),
+        _crop_plane(values[..., 0]),
         values.shape,
     )
 
@@ -130,7 +129,7 @@ def build_developed_frame(srgb: np.ndarray) -> Frame:
         np.zeros(len(colors)),
         (0, 1),
         float(is_saturated.mean() + is_black.mean()),
-        _crop_center(srgb[..., 1]),
+        _crop_plane(srgb[..., 1]),
         srgb.shape,
         is_developed=True,
     )

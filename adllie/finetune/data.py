@@ -20,6 +20,7 @@ from adllie_model.data.pairing import PairedImages
 from adllie_model.data.scenes import list_scenes
 from adllie_model.data.source import find_source_images
 from adllie_model.data.storage import open_store
+from adllie_model.image_io.pixels import crop_center
 from adllie_model.pds import PDS, AttackParameters
 from adllie_model.pds.sampling import CameraSource, IsoSelection
 from adllie_model.runtime.progress import track_progress
@@ -127,11 +128,6 @@ def open_datasets(
 
 def select_evenly(count: int, limit: int) -> list[int]:
     return np.linspace(0, count - 1, min(count, limit), dtype=int).tolist()
-
-
-def crop_center(image: np.ndarray, height: int, width: int) -> np.ndarray:
-    top, left = max(image.shape[0] - height, 0) // 2, max(image.shape[1] - width, 0) // 2
-    return image[top : top + height, left : left + width]
 
 
 def load_held_out_images(dataset: PairedDataset, add_attacked: bool) -> list[HeldOutImage]:

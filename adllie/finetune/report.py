@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from adllie import console
 from adllie.finetune.alignment import AlignedImages
-from adllie.finetune.data import crop_center, select_evenly
+from adllie.finetune.data import select_evenly
 from adllie.finetune.run import FinetuneRun, find_best_validation
 from adllie_arch.backbone import Backbone
 from adllie_arch.checkpoint import load_weights, read_state
@@ -21,6 +21,7 @@ from adllie_model.data.dataset import PairedDataset
 from adllie_model.evaluation.score_files import encode_json_numbers
 from adllie_model.files import open_atomic
 from adllie_model.image_io.images import to_array, write_image
+from adllie_model.image_io.pixels import crop_center
 from adllie_model.inference.engine import Engine
 from adllie_model.training.data_record import DataRecord, find_trained_names
 

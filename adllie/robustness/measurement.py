@@ -16,6 +16,7 @@ from adllie_model.data.pairing import PairedImages
 from adllie_model.evaluation.image_sets import enhance_for_scoring, prefetch_pairs, upload_8bit_image
 from adllie_model.evaluation.scoring import Scorer, Scores, match_mean
 from adllie_model.image_io.images import read_size
+from adllie_model.image_io.pixels import crop_center
 from adllie_model.inference.engine import Engine
 from adllie_model.inference.transfer import upload_images, upload_tensor
 from adllie_model.metrics.metric import Metric, SetMetric
@@ -177,9 +178,8 @@ def _split_stream(items: Iterator[Item], consumer_count: int) -> list[Iterator[I
     return [iterate_queue(queue) for queue in queues]
 
 
-def _crop_center(image: np.ndarray, size: int) -> np.ndarray:
-    top, left = (max(side - size, 0) // 2 for side in image.shape[:2])
-    return np.ascontiguousarray(image[top : top + size, left : left + size])
+def _crop_square(image: np.ndarray, size: int) -> np.ndarray:
+    return np.ascontiguousarray(crop_center(image, size, size))
 
 
 def _attack_pairs(
@@ -236,7 +236,7 @@ def measure_robustness(
     input_count = len(images.pairs) * len(conditions)
     with prefetch_pairs(images, device) as pairs:
         if crop_size:
-            pairs = ((_crop_center(low, crop_size), _crop_center(high, crop_size)) for low, high in pairs)
+            pairs = ((_crop_square(low, crop_size), _crop_square(high, crop_size)) for low, high in pairs)
         inputs = _split_stream(_attack_pairs(pairs, image_seeds, conditions, device, pds), len(networks))
         streams = [
             _score_stream(name, Engine(network, device, batch_pixels=batch_pixels), stream, input_count, scorers[name])

@@ -134,3 +134,9 @@ class DecodedImage:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         pixels = np.asarray(self.pixels[..., 0] if self.pixels.shape[2] == 1 else self.pixels, dtype)
         return pixels.copy() if copy else pixels
+
+
+def crop_center(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Return a view of the central `height` x `width` pixels, or fewer along a shorter side."""
+    top, left = max(image.shape[0] - height, 0) // 2, max(image.shape[1] - width, 0) // 2
+    return image[top : top + height, left : left + width]

@@ -22,6 +22,11 @@ class EnhanceOptions:
 
     exposure: float = _define_option(0.0, "Exposure (EV)", "in EV, relative to the automatic exposure", -5, 5)
     shadows: float = _define_option(1.0, "Shadows", "local lift of dark regions; 1 is automatic", 0, 2)
+    contrast: float = _define_option(0.0, "Contrast", "an S-curve around mid-grey", -1, 1)
+    saturation: float = _define_option(0.0, "Saturation", "-1 gives grey, and 1 doubles the colour", -1, 1)
+    auto_white_balance: bool = _define_option(False, "Automatic white balance", "neutralize the colour of the light")
+    temperature: float = _define_option(0.0, "Temperature", "negative is bluer, and positive is warmer", -1, 1)
+    tint: float = _define_option(0.0, "Tint", "negative is greener, and positive is more magenta", -1, 1)
     denoise: float = _define_option(1.0, "Denoise", "0 keeps the input's noise", 0, 1)
     lock_exposure: bool = _define_option(
         False, "Lock exposure to the first photo", "give every photo and frame the automatic exposure of the first"

@@ -15,6 +15,7 @@ from adllie.options import EnhanceOptions
 from adllie_arch import tone_mapping
 from adllie_arch.cpu.patches import run_tasks
 from adllie_arch.errors import UserError
+from adllie_arch.tone_mapping import ToneControls
 from adllie_model.image_io.color import apply_visible_edit, get_intermediate_dtype, to_visible_srgb
 from adllie_model.image_io.metadata import strip_metadata
 from adllie_model.image_io.pixels import (
@@ -120,10 +121,11 @@ class Pipeline:
     ) -> None:
         if options.has_tone_changes and not needs_tone_mapping:
             raise UserError(
-                "these weights set the exposure themselves, so exposure, shadows, denoise and lock-exposure do not "
+                "these weights set the exposure themselves, so the controls of tone, colour and denoising do not "
                 "apply: omit them and adjust strength, or use the default weights"
             )
         self.options, self._needs_tone_mapping = options, needs_tone_mapping
+        self._controls = ToneControls(*(getattr(options, name) for name in ToneControls._fields))
         # The network may be running in another thread, and MPS operators in two threads abort the process.
         self._device = _CPU if device.type == "mps" else device
         self._locked_gain = self._locked_exposure = None
@@ -206,7 +208,7 @@ class Pipeline:
                 exposure = smoother.smooth_statistics([item], statistics)["exposure"]
             else:
                 exposure = upload_tensor(self._locked_exposure, device)
-            parameters = tone_mapping.build_parameters(thumbnail, exposure, options.exposure, options.shadows)
+            parameters = tone_mapping.build_parameters(thumbnail, exposure, self._controls)
             result = np.empty(noisy.shape, dtype)
             row_count = max((_CPU_STRIP_PIXELS if device == _CPU else _GPU_STRIP_PIXELS) // width, 1)
             run_tasks(map_strip, range(0, height, row_count), use_workers=device == _CPU)

@@ -44,6 +44,26 @@ _EDGE_VARIANCE = 0.02  # of log brightness; the guided filter preserves variatio
 _DETAIL_WEIGHT = 0.6  # 0 is one global curve; 1 preserves all local contrast
 
 
+_LUMA_WEIGHTS = (0.2126, 0.7152, 0.0722)
+_LOG_GAIN_PER_TEMPERATURE, _LOG_GAIN_PER_TINT = 0.25, 0.2  # of red against blue, and of both against green
+_MAX_LOG_CAST = 0.35
+
+
+class ToneControls(NamedTuple):
+    """The user's adjustments, as `adllie.enhance` describes them. Each step is skipped at its default."""
+
+    exposure: float = 0
+    shadows: float = 1
+    contrast: float = 0
+    saturation: float = 0
+    auto_white_balance: bool = False
+    temperature: float = 0
+    tint: float = 0
+
+
+DEFAULT_CONTROLS = ToneControls()
+
+
 class ToneParameters(NamedTuple):
     """The first five are (B, 1, 1, 1). `gain` is at least 1, and `attenuation` at most 1."""
 
@@ -53,6 +73,8 @@ class ToneParameters(NamedTuple):
     black_level: Tensor
     green_cast: Tensor
     coefficients: Tensor  # thumbnail-sized slope and offset, from log brightness to log illumination
+    channel_gains: Tensor | None  # (B, 3, 1, 1), for the white balance
+    controls: ToneControls
 
 
 def compute_sample_indices(length: int, device: torch.device | None = None) -> Tensor:
@@ -217,8 +239,18 @@ def _estimate_green_cast(thumbnail: Tensor, brightness: Tensor) -> Tensor:
     return _MIN_GREEN_CAST + _compute_mean(excess, _compute_level_mask(brightness, 30, 10) + 1e-3)
 
 
+def _estimate_log_cast(exposed: Tensor) -> Tensor:
+    """Return (B, 3, 1, 1): the log of the light's colour, by shades of grey (Finlayson and Trezzi, 2004)."""
+    weights = _compute_level_mask(exposed.amax(1, keepdim=True), 250, 235)  # a clipped pixel has lost its colour
+    log_colour = (_compute_mean(exposed**4, weights) + _EPSILON).log() / 4
+    return (log_colour - log_colour.mean(1, keepdim=True)).clamp(-_MAX_LOG_CAST, _MAX_LOG_CAST)
+
+
 def estimate_exposure(thumbnail: Tensor) -> Tensor:
-    """Return (B, 4): log gain, log shadow gain, black level and green cast. Any weighted mean of rows is valid."""
+    """Return (B, 7): log gain, log shadow gain, black level, green cast, and the log of the light's colour.
+
+    Any weighted mean of rows is valid.
+    """
     brightness = _compute_brightness(thumbnail)
     detail = _measure_detail(brightness)
     log_gain = _estimate_log_gain(thumbnail, brightness, detail)
@@ -227,6 +259,7 @@ def estimate_exposure(thumbnail: Tensor) -> Tensor:
         _estimate_log_shadow_gain(brightness, detail, log_gain),
         _estimate_black_level(brightness),
         _estimate_green_cast(thumbnail, brightness),
+        _estimate_log_cast(thumbnail * _apply_curve(brightness, log_gain.exp()) / (brightness + _EPSILON)),
     ]
     return torch.cat(statistics, 1).flatten(1)
 
@@ -249,18 +282,44 @@ def _fit_illumination(log_brightness: Tensor) -> Tensor:
     return _apply_box_filter(torch.cat([1 - smoothing, smoothing * mean], 1))
 
 
-def build_parameters(thumbnail: Tensor, exposure: Tensor, offset_ev: float = 0, shadows: float = 1) -> ToneParameters:
-    """`thumbnail` is this frame's. `exposure` is (B, 4) or (1, 4), and may come from other frames.
+def _compute_luma(image: Tensor) -> Tensor:
+    red, green, blue = (channel * weight for channel, weight in zip(image.split(1, 1), _LUMA_WEIGHTS, strict=True))
+    return red + green + blue
 
-    `offset_ev` is added to that exposure. `shadows` scales the local lift up to 1, and from 1 to 2 adds more.
-    """
-    log_gain, log_shadow_gain, black_level, green_cast = exposure[:, :, None, None].split(1, 1)
-    log_gain = log_gain + offset_ev * _LOG_GAIN_PER_EV
+
+def _compute_channel_gains(log_cast: Tensor, controls: ToneControls) -> Tensor | None:
+    """Return the gains of the white balance, which keep the luma of grey, or None if it is not adjusted."""
+    if not (controls.auto_white_balance or controls.temperature or controls.tint):
+        return None
+    warmth, tint = controls.temperature * _LOG_GAIN_PER_TEMPERATURE, controls.tint * _LOG_GAIN_PER_TINT
+    red, green, blue = (-log_cast if controls.auto_white_balance else torch.zeros_like(log_cast)).split(1, 1)
+    gains = torch.cat([red + warmth, green - tint, blue - warmth], 1).exp()
+    return gains / _compute_luma(gains)
+
+
+def _adjust_colours(image: Tensor, channel_gains: Tensor | None, controls: ToneControls) -> Tensor:
+    """Apply the white balance, contrast and saturation. Each keeps black and white."""
+    if channel_gains is not None:
+        image = image * channel_gains * (1 + (channel_gains**4 - 1) * image.square().square()).sqrt().rsqrt()
+    if controls.contrast:
+        image = image.lerp(image * image * (3 - 2 * image), controls.contrast)
+    if controls.saturation:
+        image = image.lerp(_compute_luma(image), -controls.saturation)
+    return image
+
+
+def build_parameters(thumbnail: Tensor, exposure: Tensor, controls: ToneControls = DEFAULT_CONTROLS) -> ToneParameters:
+    """`thumbnail` is this frame's. `exposure` has B rows or one, and may come from other frames."""
+    log_gain, log_shadow_gain, black_level, green_cast, log_cast = exposure[:, :, None, None].split([1, 1, 1, 1, 3], 1)
+    log_gain, shadows = log_gain + controls.exposure * _LOG_GAIN_PER_EV, controls.shadows
     extra_lift = max(shadows - 1, 0) * _EXTRA_LOG_SHADOW_GAIN
     log_shadow_gain = (log_shadow_gain * min(shadows, 1) + extra_lift).clamp(max=_MAX_LOG_SHADOW_GAIN)
     gain, attenuation = log_gain.clamp(min=0).exp(), log_gain.clamp(max=0).exp()
     coefficients = _fit_illumination(_compute_log_brightness(thumbnail, gain))
-    return ToneParameters(gain, attenuation, log_shadow_gain, black_level, green_cast, coefficients)
+    channel_gains = _compute_channel_gains(log_cast, controls)
+    return ToneParameters(
+        gain, attenuation, log_shadow_gain, black_level, green_cast, coefficients, channel_gains, controls
+    )
 
 
 def apply_parameters(
@@ -278,13 +337,15 @@ def apply_parameters(
     darkness = (1 + _LOG_OFFSET - log_illumination.exp()).clamp(0, 1)
     gain = parameters.gain * (parameters.log_shadow_gain * darkness**3).exp()
     brightened = _brighten_image(tile, gain, parameters.black_level, parameters.green_cast)
-    return (brightened * parameters.attenuation).clamp(0, 1)
+    return _adjust_colours(brightened * parameters.attenuation, parameters.channel_gains, parameters.controls).clamp(
+        0, 1
+    )
 
 
-def tone_map(image: Tensor, offset_ev: float = 0, shadows: float = 1) -> Tensor:
+def tone_map(image: Tensor, controls: ToneControls = DEFAULT_CONTROLS) -> Tensor:
     """Tone-map each image of the batch by its own exposure."""
     thumbnail = compute_thumbnail(image)
-    return apply_parameters(image, build_parameters(thumbnail, estimate_exposure(thumbnail), offset_ev, shadows))
+    return apply_parameters(image, build_parameters(thumbnail, estimate_exposure(thumbnail), controls))
 
 
 def tone_map_output(network: Backbone, output: Tensor) -> Tensor:

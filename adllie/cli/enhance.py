@@ -94,6 +94,7 @@ def run(arguments: argparse.Namespace) -> None:
     from adllie.photos.network_loading import list_weight_files
     from adllie.photos.output_plan import check_output_paths, is_video_path, plan_jobs
     from adllie.pipeline import Pipeline
+    from adllie_arch import tone_mapping
     from adllie_arch.registry import read_user_sources
     from adllie_model.inference.engine import Engine
 
@@ -106,7 +107,8 @@ def run(arguments: argparse.Namespace) -> None:
     reference, reference_digest = _find_reference(photos) if options.lock_exposure else (None, None)
     pipeline = Pipeline(options, engine.network.needs_tone_mapping, engine.device, reference)
     del reference  # a whole photo
-    weight_digests = [compute_file_digest(path) for path in list_weight_files(arguments.weights)]
+    tone_sources = [Path(tone_mapping.__file__)] if engine.network.needs_tone_mapping else []
+    weight_digests = [compute_file_digest(path) for path in (*list_weight_files(arguments.weights), *tone_sources)]
     controls = list((vars(options) | {"lock_exposure": reference_digest}).values())
     settings_digest = compute_digest(
         "enhance", weight_digests, dict(arguments.settings), controls, *read_user_sources()

@@ -46,6 +46,11 @@ class OptionKeywords(TypedDict, total=False):
 
     exposure: float
     shadows: float
+    contrast: float
+    saturation: float
+    auto_white_balance: bool
+    temperature: float
+    tint: float
     denoise: float
     lock_exposure: Any
     strength: float
@@ -203,9 +208,10 @@ def enhance(
     model's name, a checkpoint, a list of its files, or any module from RGB to RGB, which keeps its modes and device.
 
     `exposure` is in EV, from -5 to 5, relative to the automatic exposure. `shadows` is the local lift, from 0 to 2.
-    `denoise` runs from 0, the input's noise, to 1. `lock_exposure=True` gives a list or batch the automatic exposure
-    of its first image; an image in place of True is the reference instead. These four raise UserError for a network
-    without `needs_tone_mapping`.
+    `contrast`, `saturation`, `temperature` (blue to amber) and `tint` (green to magenta) run from -1 to 1; the last two
+    add to `auto_white_balance`. `denoise` runs from 0, the input's noise, to 1. `lock_exposure=True` gives a list or
+    batch the automatic exposure and white balance of its first image; an image in place of True is the reference
+    instead. All of these raise UserError for a network without `needs_tone_mapping`.
 
     `strength` blends the input, 0, with the final result, 1. `strip_metadata` omits EXIF, GPS, XMP, IPTC and comments.
     `memory` is the network's budget in GB. A larger image is tiled, or refused if the network has global context.

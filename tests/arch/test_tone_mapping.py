@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from adllie_arch.tone_mapping import (
+    ToneControls,
     apply_parameters,
     build_parameters,
     compute_sample_indices,
@@ -19,7 +20,7 @@ from adllie_arch.tone_mapping import (
 
 SIZE = 128
 SUBJECT = (..., slice(40, 128), slice(40, 88))
-EXTREME_CONTROLS = [(0, 1), (5, 2), (0, 2), (-5, 0)]  # offset_ev and shadows
+EXTREME_CONTROLS = [(0, 1), (5, 2), (0, 2), (-5, 0)]  # exposure and shadows
 
 
 def make_texture(minimum, maximum, size=(SIZE, SIZE), channel_count=1):
@@ -53,7 +54,7 @@ def get_mean_level(image):
 
 def estimate_parameters(image, *controls):
     thumbnail = compute_thumbnail(image)
-    return build_parameters(thumbnail, estimate_exposure(thumbnail), *controls)
+    return build_parameters(thumbnail, estimate_exposure(thumbnail), ToneControls(*controls))
 
 
 def test_well_exposed_photo_is_unchanged():
@@ -88,7 +89,9 @@ def test_subject_in_front_of_a_bright_textured_background_is_lifted():
 
 @pytest.mark.parametrize(("dark_level", "light_level"), [(15, 220), (25, 120), (30, 70)])
 def test_edge_has_no_halo(dark_level, light_level):
-    result = 255 * tone_map(make_scene(light_level, torch.full((1, 3, SIZE, SIZE), dark_level / 255)), 0, 2)
+    result = 255 * tone_map(
+        make_scene(light_level, torch.full((1, 3, SIZE, SIZE), dark_level / 255)), ToneControls(0, 2)
+    )
     row = result[0, 0, 100]
     for side in (row[:40], row[40:88]):
         assert side.max() - side.min() < 3
@@ -102,7 +105,7 @@ def test_portrait_on_a_black_backdrop_keeps_its_skin_tones():
 def test_dark_subject_with_specular_highlights_gets_no_global_gain():
     image = make_texture(35, 90)
     image[:, :, 60:64, 60:64] = 220 / 255
-    assert get_mean_level(tone_map(image, shadows=0)) < 1.05 * get_mean_level(image)
+    assert get_mean_level(tone_map(image, ToneControls(shadows=0))) < 1.05 * get_mean_level(image)
 
 
 @pytest.mark.parametrize(("backdrop_level", "expected_ratio"), [(1, 1.0), (5, 0.75)])
@@ -186,19 +189,60 @@ def test_fade_has_no_jump():
 def test_exposure_is_in_stops_of_linear_light(exposure):
     image = make_texture(10, 250)
     image[:, :, :4, :4], image[:, :, -4:, -4:] = 50 / 255, 0  # black, so that no black level is subtracted
-    ratio = tone_map(image, exposure, shadows=0)[0, 0, 0, 0] / image[0, 0, 0, 0]
+    ratio = tone_map(image, ToneControls(exposure, 0))[0, 0, 0, 0] / image[0, 0, 0, 0]
     assert 2.2 * math.log2(ratio) == pytest.approx(exposure, abs=0.1)
 
 
 def test_shadows_control_scales_the_lift():
     scene = make_scene(220, make_texture(10, 40))
-    levels = [get_mean_level(tone_map(scene, shadows=amount)[SUBJECT]) for amount in (0, 0.5, 1, 2)]
+    levels = [get_mean_level(tone_map(scene, ToneControls(shadows=amount))[SUBJECT]) for amount in (0, 0.5, 1, 2)]
     assert levels[0] == pytest.approx(get_mean_level(scene[SUBJECT]))
     assert all(higher > 1.1 * lower for lower, higher in itertools.pairwise(levels))
 
 
+@pytest.mark.parametrize("amount", [-1, 1])
+def test_contrast_scales_the_distance_from_mid_grey(amount):
+    image = make_texture(10, 250)
+    change = tone_map(image, ToneControls(contrast=amount)) - image
+    assert (amount * change * (image - 0.5)).min() > -1e-6
+    assert 20 < 255 * change.abs().max() < 30
+
+
+@pytest.mark.parametrize("amount", [-1, 0.5])
+def test_saturation_scales_chroma_and_keeps_luma(amount):
+    image, luma_weights = make_texture(90, 190, channel_count=3), 255 * to_colour(0.2126, 0.7152, 0.0722)
+    result = tone_map(image, ToneControls(saturation=amount))
+    torch.testing.assert_close(result.diff(dim=1), (1 + amount) * image.diff(dim=1))
+    torch.testing.assert_close((result * luma_weights).sum(1), (image * luma_weights).sum(1))
+
+
+@pytest.mark.parametrize(("name", "expected_signs"), [("temperature", [1, -1]), ("tint", [1, 1])])
+@pytest.mark.parametrize("amount", [-0.5, 0.5])
+def test_temperature_and_tint_move_along_their_axes(name, expected_signs, amount):
+    image = make_texture(10, 250)
+    change = (tone_map(image, ToneControls(**{name: amount})) - image).mean((0, 2, 3)) / amount
+    assert (255 * change[[0, 2]] * torch.tensor(expected_signs) > 10).all()  # red and blue
+    assert abs(change @ torch.tensor([0.2126, 0.7152, 0.0722])) < 2 / 255
+
+
+@pytest.mark.parametrize("maximum", [40, 200])
+def test_automatic_white_balance_removes_a_cast(maximum):
+    image = make_texture(5, maximum) * to_colour(255, 215, 170)
+    kept, balanced = (tone_map(image, ToneControls(auto_white_balance=flag)).mean((0, 2, 3)) for flag in (False, True))
+    assert balanced.std() < 0.3 * kept.std()
+
+
+@pytest.mark.parametrize("amounts", list(itertools.product([-1, 1], repeat=3)))
+def test_colour_controls_are_monotonic_and_keep_black_and_white(amounts):
+    ramp = torch.linspace(0, 1, 64).view(-1, 1, 1, 1).expand(-1, 3, 1, 1)
+    result = apply_parameters(ramp, estimate_parameters(make_night_scene(), 0, 1, amounts[0], 0, True, *amounts[1:]))
+    assert (result.diff(dim=0) > 0).all()
+    torch.testing.assert_close(result[[0, -1]], ramp[[0, -1]])
+
+
 def test_no_tensor_is_read_on_the_host():
-    assert tone_map(torch.empty(2, 3, 30, 50, device="meta")).shape == (2, 3, 30, 50)
+    controls = ToneControls(1, 2, 0.5, 0.5, True, 0.5, 0.5)
+    assert tone_map(torch.empty(2, 3, 30, 50, device="meta"), controls).shape == (2, 3, 30, 50)
 
 
 def test_autocast_does_not_change_the_result():

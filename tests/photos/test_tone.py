@@ -16,7 +16,7 @@ from adllie.options import EnhanceOptions
 from adllie.photos.enhance import OptionKeywords
 from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError
-from adllie_arch.tone_mapping import tone_map
+from adllie_arch.tone_mapping import ToneControls, tone_map
 from adllie_model.inference import engine
 from tests.photos.conftest import build_gain_network, get_error_lines, make_dark_image, run_cli
 
@@ -32,11 +32,11 @@ class RedAttenuator(Backbone):
         return {"image": image * image.new_tensor([0.5, 1, 1]).view(3, 1, 1)}
 
 
-def compute_expected(pixels, exposure=0, shadows=1, denoise=1):
+def compute_expected(pixels, denoise=1, **controls):
     """Return the result on [0, 1], from one whole-frame call."""
     image = torch.from_numpy(pixels / (1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max)).float()
     image[..., 0] *= 1 - denoise / 2
-    return tone_map(image.permute(2, 0, 1)[None], exposure, shadows)[0].permute(1, 2, 0).numpy()
+    return tone_map(image.permute(2, 0, 1)[None], ToneControls(**controls))[0].permute(1, 2, 0).numpy()
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +52,7 @@ def use_empty_directory(tmp_path, monkeypatch):
         (np.uint16, {"exposure": -1, "denoise": 0.5}),
         (np.float32, {"exposure": 1, "shadows": 2}),
         (np.uint8, {"denoise": 0}),
+        (np.uint8, {"contrast": 0.5, "saturation": -0.3, "auto_white_balance": True, "temperature": 0.2, "tint": -0.1}),
     ],
 )
 def test_every_path_equals_whole_frame_tone_mapping(path, dtype, controls):
@@ -148,6 +149,15 @@ def test_command_equals_the_python_call_and_records_its_controls(capsys):
     run_cli("enhance", "a.png", "b.png", *options)
     assert "b.png exists" in get_error_lines(capsys, "enhance", "b.png", *options)[-1]  # another reference
     assert "a.png exists" in get_error_lines(capsys, "enhance", "a.png", *options, "--exposure", 0)[-1]
+
+
+def test_result_of_another_tone_mapping_is_not_up_to_date(capsys, monkeypatch):
+    Image.fromarray(make_dark_image()).save("a.png")
+    arguments = "enhance", "a.png", "-o", "out", "--denoise", 0
+    run_cli(*arguments)
+    Path("changed.py").write_text("_MAX_GAIN = 2")
+    monkeypatch.setattr("adllie_arch.tone_mapping.__file__", "changed.py")
+    assert "a.png exists" in get_error_lines(capsys, *arguments)[-1]
 
 
 def test_evaluate_scores_what_enhance_writes(capsys):

@@ -6,6 +6,10 @@ theme:
 validation:
   omitted_files: warn
   anchors: warn
+exclude_docs: |
+  *.py
+  __pycache__/
+hooks: [docs/reference.py]
 plugins:
   - search
   - mkdocstrings:
@@ -25,6 +29,6 @@ plugins:
 nav:
   - index.md
   - Usage: [install.md, photos.md, raw.md, video.md, ui.md, calibration.md, datasets.md, finetune.md, training.md, own-network.md, pytorch.md, metrics.md, robustness.md, ablations.md, paper.md]
-  - Reference: [options.md, networks.md, method.md, formats.md, reliability.md, api.md]
+  - Reference: [commands.md, keys.md, options.md, networks.md, method.md, formats.md, reliability.md, api.md]
   - Measurements: [results.md, defence-study.md, speed.md]
   - Development: [architecture.md, add-a-backbone.md, selective-scan.md]

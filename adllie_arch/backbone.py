@@ -42,7 +42,7 @@ class Backbone(nn.Module):
     instead of testing a network's class.
     """
 
-    size_multiple = 1
+    size_multiple = 1  # inputs are padded to it, and results cropped back
     min_size = 1  # a multiple of size_multiple
     scale = 1  # of the output to the input; above 1 only for a wrapped super-resolution network
     image_channels = (3, 3)  # of the input and the output; other values are for direct calls only

@@ -103,14 +103,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="use only RAW bursts, DNG NoiseProfile tags, single RAW files, or bursts of developed images; "
         "default: for each ISO, the first of these that gives a result",
     )
-    add("--model", metavar="NAME", help="the camera to calibrate, if the files are from several")
-    add("--iso", type=parse_positive_int, metavar="N", help="the ISO of files that have no ISO tag")
+    model_help = "part of the camera's name, if the files are from several; for a phone's sensor, such as '6.9 mm'"
+    add("--model", metavar="NAME", help=model_help)
+    add("--iso", type=parse_positive_int, metavar="N", help="of files without an ISO tag; default: from the path")
     add(
         "--linear",
         type=_parse_level_range,
         dest="linear_range",
         metavar="BLACK,WHITE",
-        help="PNG, TIFF and PGM inputs hold undeveloped sensor values between these levels, not sRGB",
+        help="PNG, TIFF and PGM inputs hold undeveloped sensor values between these levels, such as 64,1023",
     )
     add("--overwrite", action="store_true", help="replace an existing profile and plot")
 

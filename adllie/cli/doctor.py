@@ -21,7 +21,8 @@ def _is_hook_active() -> bool:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--gpu", action="store_true", help="check and time the fast paths, as a Markdown report")
+    gpu_help = "check and time tiling, the kernels, a training step and a resume; a failed check exits with status 1"
+    parser.add_argument("--gpu", action="store_true", help=gpu_help)
     add_device_argument(parser)
     option_help = "check and time only the training step of these option files, such as train_FourLLIE_plus"
     parser.add_argument("-opt", type=parse_path, nargs="+", default=[], metavar="FILE", help=option_help)

@@ -32,12 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     def add_figure(name: str, summary: str) -> Callable[..., Any]:
         add = figures.add_parser(name, help=summary, description=summary).add_argument
-        add("-o", "--output", type=types.parse_path, default=Path(f"results/figures/{name}.png"), metavar="FILE")
+        default, output_help = Path(f"results/figures/{name}.png"), "PNG, PDF, SVG or JPEG; default: %(default)s"
+        add("-o", "--output", type=types.parse_path, default=default, metavar="FILE", help=output_help)
         return add
 
     add = add_figure("variance", "Fig. 4: variance against intensity, for PDS and sRGB noise")
-    add("--shot", type=types.parse_non_negative_float, default=3e-3, metavar="K")
-    add("--read", type=types.parse_non_negative_float, default=1e-3, metavar="S")
+    add("--shot", type=types.parse_non_negative_float, default=3e-3, metavar="K", help="default: 3e-3")
+    add("--read", type=types.parse_non_negative_float, default=1e-3, metavar="S", help="default: 1e-3")
     add("--seed", type=types.parse_non_negative_int, default=0, metavar="N", help="also selects the camera")
     add = add_figure("noise", "the noise predictor's estimates against the added noise")
     add("weights", type=types.parse_path, metavar="WEIGHTS", help="the checkpoint of a Plus network")
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = add_figure("crops", "Figs. 5 and 6: results side by side, each with an enlarged crop")
     add("inputs", type=types.parse_path, metavar="INPUTS", help="a directory or an LMDB")
     add("methods", type=_parse_method, nargs="+", metavar="TITLE=PATH", help="a checkpoint, or a directory of results")
-    add("--reference", type=types.parse_path, metavar="DIR")
+    add("--reference", type=types.parse_path, metavar="DIR", help="its detail selects the default crops")
     add("--images", type=_parse_image_box, nargs="+", default=[], metavar="NAME[@LEFT,TOP,SIDE]", help="default: three")
     for name in ("noise", "crops"):
         add_device_argument(figures.choices[name])

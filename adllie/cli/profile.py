@@ -81,7 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an option file, a checkpoint, a packaged model or a type name; join a network's files with commas",
     )
     add("--size", type=parse_size, action="append", dest="sizes", metavar="HxW", help="default: 400x600; repeatable")
-    add("--batch-size", type=parse_positive_int, default=1, metavar="N")
+    add("--batch-size", type=parse_positive_int, default=1, metavar="N", help="default: 1")
     add(
         "--seconds", type=parse_non_negative_float, default=3.0, metavar="S", help="minimum time to measure; default: 3"
     )

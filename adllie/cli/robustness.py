@@ -76,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_import_argument(parser)
     add("-o", "--output", type=types.parse_path, metavar="DIR", help="also write CSV, JSON and plots")
     add("--overwrite", action="store_true", help="replace existing outputs")
-    add("--plot-format", choices=["png", "pdf", "svg"], default="png")
+    add("--plot-format", choices=["png", "pdf", "svg"], default="png", help="default: png; needs matplotlib")
     description = "exit with status 3 if any mean is worse than VALUE; METRIC defaults to the first; repeatable"
     add("--fail-under", type=_parse_threshold, action="append", default=[], metavar="[METRIC=]VALUE", help=description)
     shared.add_metric_arguments(parser, "psnr,ssim")

@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     repeatable: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     add("option_path", type=parse_path, metavar="OPTIONS", help="a training option file, or a shipped one's name")
-    add("--grid", **repeatable, metavar="KEY=V1,V2", help="a row for each combination, such as network_g:nf=8,16")
+    grid_help = "a row for each combination, such as network_g:nf=8,16; commas in brackets or quotes do not split"
+    add("--grid", **repeatable, metavar="KEY=V1,V2", help=f'{grid_help}; none is null, and "none" the string')
     add("--rows", dest="rows_file", type=parse_path, metavar="FILE", help="YAML: each row's name, and the keys it sets")
     add("--seeds", dest="seed_count", type=parse_positive_int, default=3, metavar="N", help="seeds 1 to N; default: 3")
     add("--set", dest="settings", **repeatable, metavar="KEY=VALUE", help="for every row, as --force_yml")

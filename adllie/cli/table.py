@@ -31,15 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hold-out", **non_negative, default=0, help="score N scenes kept out of training, not the test set")
     add("--additions", action="store_true", help="give Plus rows the input attack and dark supervision")
     add("--iters", **positive, help="the length of each run; schedules are scaled to it")
-    add("--crop", **positive, help="gt_size")
-    add("--batch", **positive, help="batch_size_per_gpu")
-    add("--workers", **non_negative, help="num_worker_per_gpu")
+    add("--crop", **positive, help="replaces gt_size; progressive phases are scaled")
+    add("--batch", **positive, help="replaces batch_size_per_gpu")
+    add("--workers", **non_negative, help="replaces num_worker_per_gpu")
     add("--gpus", **positive, default=1, help="train each run on N GPUs, which multiplies its batch")
     add("--vgg", type=str.lower, choices=("vgg19", "vgg16"), default="vgg19", help="for the losses")
     add("--vgg-weights", type=types.parse_path, metavar="FILE", help="a local file of that network")
     add("--metrics", type=types.parse_metric_names, action="extend", metavar="A,B", help="default: the table's")
     add("--metric-weights", type=types.parse_metric_weights, action="append", default=[], metavar="METRIC=FILE")
-    add("--set", dest="settings", type=types.parse_setting, **assignments, help="in each row that has the block")
+    add(
+        "--set", dest="settings", type=types.parse_setting, **assignments, help="as --force_yml, where the block exists"
+    )
 
 
 def _find_unavailable_metrics(names: set[str], weight_files: Mapping[str, str]) -> dict[str, str]:

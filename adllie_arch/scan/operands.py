@@ -21,7 +21,7 @@ class Gradients(NamedTuple):
 class Operands(NamedTuple):
     """B samples of L pixels and E channels, scanned in K directions with N states and a step size of rank R."""
 
-    u: Tensor  # (B, L, E)
+    u: Tensor  # (B, L, E): the map, shared by all directions
     coefficients: Tensor  # (B, L, K, R + 2N): each pixel's r, B and C
     weight: Tensor  # (K, E, R): the step size is softplus(weight r + bias)
     bias: Tensor  # (K, E)

@@ -16,46 +16,48 @@ from adllie_model.pds.sampling import CameraSource, IsoSelection
 class SourceOptions:
     """An entry of `sources`. The block's own roots take the same keys, and the block's other keys apply to all."""
 
-    dataroot_gt: str
-    dataroot_lq: str | None = None
-    weight: NonNegative = 1.0
-    hold_out: NonNegativeInt = 0
-    filename_tmpl: str = "{}"
-    meta_info_file: str | None = None
-    allow_brighter: bool = False
+    dataroot_gt: str  # the references
+    dataroot_lq: str | None = None  # None makes the source one of clean photos
+    weight: NonNegative = 1.0  # proportional to the source's probability, whatever its size; 0 disables it
+    hold_out: NonNegativeInt = 0  # the number of scenes excluded from training
+    filename_tmpl: str = "{}"  # as in the block
+    meta_info_file: str | None = None  # likewise
+    allow_brighter: bool = False  # likewise
     match_exposure: bool | None = None  # None selects the block's value
 
 
 @dataclass(frozen=True)
 class DatasetOptions:
+    """`PDSPairedDataset` takes the keys of BasicSR's `PairedImageDataset`, except `color`, and more."""
+
     # PairedImageDataset's keys
     dataroot_lq: str | None  # None synthesizes inputs from the references
     dataroot_gt: str | None  # None means that there are no references
-    phase: Literal["train", "val", "test"] = "train"
-    scale: Count = 1
-    gt_size: Count | None = None  # None trains on uncropped images
-    use_hflip: bool = False
+    phase: Literal["train", "val", "test"] = "train"  # a run sets it from the block's key
+    scale: Count = 1  # of the references to the inputs
+    gt_size: Count | None = None  # the crop side; smaller images are padded by reflection. None does not crop
+    use_hflip: bool = False  # a horizontal flip
     use_rot: bool = False  # a vertical flip and a transposition
-    filename_tmpl: str = "{}"
-    meta_info_file: str | None = None
-    mean: tuple[float, float, float] | None = None
-    std: tuple[Positive, Positive, Positive] | None = None
+    filename_tmpl: str = "{}"  # an input's file name, with {} for its reference's stem
+    meta_info_file: str | None = None  # selects pairs: the first column of each line is a reference's path
+    mean: tuple[float, float, float] | None = None  # normalizes both images, with `std`; not under ADLLIEModel
+    std: tuple[Positive, Positive, Positive] | None = None  # see `mean`
 
     # adllie's keys
-    use_vflip: bool = False
+    use_vflip: bool = False  # a vertical flip, without a transposition
     hold_out: NonNegativeInt = 0  # the number of scenes moved from training to validation
     allow_brighter: bool = False  # disables the check for swapped inputs and references
-    input_attack: Fraction | None = None  # the probability of attacking an input
-    pds: PDS = field(default_factory=PDS)
-    camera: CameraSource = None  # this and `iso` are moved into `pds`
-    iso: IsoSelection = None
+    input_attack: Fraction | None = None  # its probability; None is 0.5 to train a Plus network in ADLLIEModel, or 0
+    pds: PDS = field(default_factory=PDS)  # the distributions of the attacks
+    camera: CameraSource = None  # a profile from `adllie calibrate`; this and `iso` are moved into `pds`
+    iso: IsoSelection = None  # one or a list of the profile's ISO values; None is all
     match_exposure: bool = False  # gives each reference its input's exposure, for a network that only restores
     sources: Mapping[str, Any] | None = None  # more training data: a block of `SourceOptions` by name
     weight: NonNegative = 1.0  # of this block's own roots, relative to the weights of `sources`
     resample_clean: bool = True  # randomly rescales and blurs the crops of clean photos under match_exposure
-    other_references: NonNegativeInt = 0  # extra randomly sampled references, for contrastive losses
-    cache_mb: NonNegative = 2048
-    seed: NonNegativeInt = 0  # a run sets it from manual_seed
+    other_references: NonNegativeInt = 0  # extra randomly sampled references, for CausalContrastLoss
+    cache_mb: NonNegative = 2048  # of decoded images, for each rank and source
+    seed: NonNegativeInt = 0  # a run sets it from manual_seed in training; in `val` it fixes the noise
     attack_on_device: bool = False  # a run sets it under ADLLIEModel
     frames: bool = False  # a run sets it for a network with an exposure meter
 
@@ -67,9 +69,9 @@ class DatasetOptions:
     pin_memory: bool | None = None
     persistent_workers: bool | None = None
     prefetch_mode: Literal["cpu", "cuda"] | None = None
-    iters: Any = None
-    gt_sizes: Any = None
-    mini_batch_sizes: Any = None
+    iters: Any = None  # the length of each progressive phase; this and the next two need ADLLIEModel
+    gt_sizes: Any = None  # the crop side of each phase
+    mini_batch_sizes: Any = None  # the batch size of each phase
 
     # Accepted, with no effect: the storage type is detected, and samples form one shuffled stream
     io_backend: Any = None

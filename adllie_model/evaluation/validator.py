@@ -35,15 +35,15 @@ _MAX_PREVIEW_SIDE = 600
 class ValidationOptions:
     """The `val` block."""
 
-    val_freq: Count | None = None
-    save_img: bool = False
-    suffix: str | None = None
-    pbar: bool = False
-    metrics: Mapping[str, dict[str, Any]] | None = None
+    val_freq: Count | None = None  # in iterations; by default logger.save_checkpoint_freq
+    save_img: bool = False  # a test run defaults to true
+    suffix: str | None = None  # of the names of saved images
+    pbar: bool = False  # show a progress bar
+    metrics: Mapping[str, dict[str, Any]] | None = None  # by label: `type`, its arguments and `better`
     use_image: bool = True  # false scores the output before it is rounded to 8 bits
     window_size: NonNegativeInt = 0  # pad to this multiple first, as some published scores did
-    match_mean: bool = False  # changes the scores, never the saved results
-    self_ensemble: bool = False
+    match_mean: bool = False  # scale to the reference's mean; changes the scores, never the saved results
+    self_ensemble: bool = False  # average over eight flips and rotations
 
 
 @dataclass(frozen=True)

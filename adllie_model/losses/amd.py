@@ -29,6 +29,7 @@ class AMDLoss(nn.Module):
 
     A learnable eta is kept positive by learning its logarithm. It can lower the loss only by shrinking.
     `max_samples` limits VGG to the first samples of each batch, as it can cost more than the network.
+    `layers` defaults to relu1_1 to relu5_1. A ratio above `max_ratio` has its denominator floored.
     """
 
     def __init__(

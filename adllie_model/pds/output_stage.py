@@ -34,12 +34,12 @@ _EDGE_CONTRAST = 0.01  # in sRGB; noise reduction spares regions with more local
 
 @dataclass(frozen=True)
 class OutputStage:
-    """The `pds.output` block: the probability of each step. The defaults are the paper's."""
+    """The `pds.output` block: the probability of each step, in the order applied. The defaults are the paper's."""
 
-    correlated_noise: Fraction = 0.0
-    tone_curve: Fraction = 0.0
+    correlated_noise: Fraction = 0.0  # noise reduction, which blurs the noise by up to 1.5 pixels, or 3.5 in chroma
+    tone_curve: Fraction = 0.0  # a power of 1 to 1.25, only for images made from a clean one
     quantization: Fraction = 1.0  # to the file's bit depth
-    jpeg: Fraction = 0.0
+    jpeg: Fraction = 0.0  # baseline JPEG, 4:2:0 or 4:4:4, with the block grid at any offset
     jpeg_quality: Range = (65, 98)  # 101 - quality is log-uniform
 
     def __post_init__(self) -> None:

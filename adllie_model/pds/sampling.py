@@ -101,22 +101,22 @@ class PDS:
     and sigma except `perturb_read`: each attack has the noise at one value of `iso`, by default any calibrated one.
     """
 
-    cameras: Annotated[tuple[Camera, ...], Field(min_length=1)] = tuple(CAMERAS)
-    red_gain: Range = (1.9, 2.4)
-    blue_gain: Range = (1.5, 1.9)
-    shot: Range = (1e-3, 1e-2)
-    read: Range = (1e-4, 5e-3)
-    input_shot: Range = (1e-6, 1e-3)
-    input_read: Range = (1e-5, 1e-3)
-    perturb_read: Range = (1e-5, 1e-3)
-    dark_scale: Range = (0.05, 0.5)
-    dark_shot: Range = (1e-6, 1e-3)
-    dark_read: Range = (1e-5, 1e-3)
+    cameras: Annotated[tuple[Camera, ...], Field(min_length=1)] = tuple(CAMERAS)  # names or XYZ-to-camera matrices
+    red_gain: Range = (1.9, 2.4)  # the white balance, relative to green
+    blue_gain: Range = (1.5, 1.9)  # likewise
+    shot: Range = (1e-3, 1e-2)  # k of the attacked reference
+    read: Range = (1e-4, 5e-3)  # sigma of the attacked reference
+    input_shot: Range = (1e-6, 1e-3)  # k of the input attack
+    input_read: Range = (1e-5, 1e-3)  # sigma of the input attack
+    perturb_read: Range = (1e-5, 1e-3)  # sigma of Eq. 7's perturbation
+    dark_scale: Range = (0.05, 0.5)  # the brightness in dark supervision, and of inputs made from clean photos
+    dark_shot: Range = (1e-6, 1e-3)  # k of those images
+    dark_read: Range = (1e-5, 1e-3)  # sigma of those images
     physical: bool = True  # false adds Gaussian noise of the same mean variance in sRGB instead
-    output: OutputStage = field(default_factory=OutputStage)
-    scene: Scene = field(default_factory=Scene)
-    camera: CameraSource = None
-    iso: IsoSelection = None
+    output: OutputStage = field(default_factory=OutputStage)  # the camera's processing
+    scene: Scene = field(default_factory=Scene)  # pairs made from clean photos
+    camera: CameraSource = None  # a camera profile, or its path
+    iso: IsoSelection = None  # one or a list of the profile's ISO values
 
     def __post_init__(self) -> None:
         for name in (entry.name for entry in fields(self) if entry.type == Range):

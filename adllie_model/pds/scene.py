@@ -30,7 +30,7 @@ _STAR_DENSITY = 3e-4  # per pixel
 class Scene:
     """The `pds.scene` block, for clean photos under `match_exposure`. Ranges are log-uniform."""
 
-    illumination: Fraction = 0.0  # the probability of darker, uneven and tinted light
+    illumination: Fraction = 0.0  # the probability of darker, uneven and tinted light, at times with lamps and stars
     mean_level: Range = (3.5, 170.0)  # of a relit photo, in 8-bit sRGB levels
     noise: Fraction = 1.0  # the probability of sensor noise
     snr: Range = (1.5, 70.0)  # at the mean level of a very dark photo; up to 5 times higher in a bright one

@@ -30,12 +30,12 @@ from adllie_model.training.step import TrainingStep, seed_global_generators
 
 @dataclass(frozen=True)
 class _LoggerOptions:
-    print_freq: Count
-    save_checkpoint_freq: Count
-    keep_checkpoints: Count | None = None
-    keep_best: str | None = None
-    use_tb_logger: bool = False
-    wandb: Any = None
+    print_freq: Count  # in iterations
+    save_checkpoint_freq: Count  # in iterations
+    keep_checkpoints: Count | None = None  # keep only the newest checkpoints and states, at least two; None keeps all
+    keep_best: str | None = None  # an entry of val.metrics on the first validation set; writes net_g_best.pth
+    use_tb_logger: bool = False  # write TensorBoard events under tb_logger/
+    wandb: Any = None  # `project` and `resume_id`; needs use_tb_logger and `pip install wandb`
 
 
 class ADLLIEModel(BaseModel):

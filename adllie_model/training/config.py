@@ -16,11 +16,11 @@ CONSTANT_SCHEDULE = MultiStepSchedule(milestones=())
 class MixingConfig:
     """The `train.mixing_augs` block."""
 
-    mixup: bool = False
-    mixup_beta: Positive = 1.2
+    mixup: bool = False  # blend the pairs of a batch
+    mixup_beta: Positive = 1.2  # both parameters of the beta distribution of the blend
     use_identity: bool = False  # skip mixup for half of the batches
-    relight: Fraction = 0.0  # the probability that an input is blended towards its reference
-    darken: Fraction = 0.0  # the probability that an input is replaced by its darkened reference
+    relight: Fraction = 0.0  # the probability that an input is blended towards its reference, in a third fully
+    darken: Fraction = 0.0  # the probability that an input is replaced by its reference, 3 to 40 times darker
     shuffle_colours: Fraction = 0.0  # the probability that a pair's R, G and B channels are permuted
 
 
@@ -45,16 +45,16 @@ class ProgressiveConfig:
 class TrainingConfig:
     """The `train` block, without its losses."""
 
-    total_iter: Count
-    optim_g: OptimizerConfig
-    scheduler: Schedule = CONSTANT_SCHEDULE
-    warmup_iter: int = -1
-    ema_decay: Decay = 0.0
-    grad_clip: Positive | None = None
-    mixing_augs: MixingConfig = MixingConfig()
-    fast: Literal["auto"] | bool = "auto"
-    accumulation_steps: Count = 1  # the number of micro-batches that each batch is split into
-    freeze: tuple[str, ...] | str | None = None  # the patterns of `freeze_by_name`
+    total_iter: Count  # the number of updates
+    optim_g: OptimizerConfig  # `type`, a class of torch.optim, with `lr` and its own keywords
+    scheduler: Schedule = CONSTANT_SCHEDULE  # by default constant, as it also is after the last period
+    warmup_iter: int = -1  # the length of a linear warm-up
+    ema_decay: Decay = 0.0  # 0 keeps no EMA
+    grad_clip: Positive | None = None  # the largest global gradient norm, without the predictor and the meter
+    mixing_augs: MixingConfig = MixingConfig()  # augmentations of each batch
+    fast: Literal["auto"] | bool = "auto"  # bf16, compiling and a CUDA graph, as docs/speed.md describes
+    accumulation_steps: Count = 1  # the number of micro-batches of batch_size_per_gpu in each update
+    freeze: tuple[str, ...] | str | None = None  # globs on the keys or modules not to train; `!` negates one
 
     def compute_learning_rate(self, iteration: int) -> float:
         """Return the learning rate of `iteration`, counted from 1."""

@@ -63,6 +63,7 @@ class CyclicCosineSchedule:
 def build_restart_cosine_schedule(
     periods: tuple[Count, ...], restart_weights: tuple[NonNegative, ...] = (1.0,), eta_min: NonNegative = 0.0
 ) -> Schedule:
+    """Half a cosine for each period, each down to `eta_min`."""
     return CyclicCosineSchedule(periods, restart_weights, (eta_min,) * len(periods))
 
 

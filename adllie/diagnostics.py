@@ -26,10 +26,8 @@ from adllie_arch.scan.op import selective_scan
 from adllie_arch.scan.operands import Operands
 from adllie_arch.scan.selection import create_operands
 from adllie_arch.triton_support import can_build_kernels, compute_relative_error
-from adllie_arch.user_modules import import_user_modules
 from adllie_model.losses.vgg import build_vgg_layers
-from adllie_model.option_files import find_option_file, resolve_imports
-from adllie_model.options import convert_numeric_strings
+from adllie_model.option_files import load_option_file
 from adllie_model.overrides import override_items
 from adllie_model.pds import PDS, apply_attack
 from adllie_model.plugin import builders
@@ -38,7 +36,6 @@ from adllie_model.training.batch import Batch
 from adllie_model.training.guard import flatten_tensors
 from adllie_model.training.state import capture_state, restore_state
 from adllie_model.training.step import TrainingStep
-from adllie_model.yaml_loading import load_yaml_file
 
 _REPLAY_STEP = 5  # by this step, the CUDA graph has been captured
 # Small enough to compile in about a minute, with dense and depthwise convolutions, attention and the defence.
@@ -85,14 +82,6 @@ def _create_small_options(device: torch.device) -> dict[str, Any]:
     dataset = {"gt_size": 128, "batch_size_per_gpu": 8} if device.type == "cuda" else {"gt_size": 32}
     train = {"total_iter": 1, "optim_g": {"type": "Adam", "lr": 2e-4}, "consist_opt": {"type": "NoiseConsistencyLoss"}}
     return {"network_g": _SMALL_NETWORK, "datasets": {"train": dataset}, "train": train}
-
-
-def _load_options(path: Path) -> dict[str, Any]:
-    opt = convert_numeric_strings(load_yaml_file(path)) if path.is_file() else None
-    if not isinstance(opt, dict) or not {"network_g", "datasets", "train"} <= opt.keys():
-        raise UserError(f"{path} is not a training option file: pass one, such as train_FourLLIE_plus")
-    import_user_modules(resolve_imports(opt, path))
-    return opt
 
 
 def _build_step(opt: dict[str, Any], device: torch.device, fast: bool) -> TrainingStep:
@@ -218,7 +207,7 @@ def _format_row(result: Result) -> str:
 
 def generate_report(device: torch.device, option_files: list[Path]) -> Iterator[str]:
     """Yield each line of Markdown as soon as it is known. Raises UserError at the end if a check has failed."""
-    runs = {path.name: _load_options(find_option_file(path)) for path in option_files}
+    runs = {path.name: load_option_file(path, "network_g", "datasets", "train") for path in option_files}
     checks: dict[str, Callable[[torch.device], Iterator[Result]]] = {}
     if not runs:
         checks["tiled inference"], runs["training"] = check_tiling, _create_small_options(device)

@@ -32,6 +32,7 @@ _COMMAND_GROUPS = {
     },
     "measuring": {
         "evaluate": "score images, optionally against references with the same names",
+        "benchmark": "compare networks on a test set: scores, parameters, FLOPs, time and a figure of crops",
         "robustness": "score checkpoints on a paired set under increasing noise, from zero",
         "profile": "measure the parameters, FLOPs, latency and memory of networks",
     },

@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         flag = "--set" if arguments.settings else "--self-ensemble"
         raise UserError(f"{flag} requires a network: add --weights, and pass the inputs instead of the results")
     for file in arguments.output:
-        if file.suffix.lower() not in score_files.FORMATTERS:
+        if file.suffix.lower() not in (".json", ".csv"):
             raise UserError(f"cannot write scores as {file}: end the name in .json or .csv")
         shared.check_writable(file)
     scoring_device = choose_device(arguments.device, torch.float64)  # the metrics' dtype
@@ -56,9 +56,11 @@ def run(arguments: argparse.Namespace) -> None:
         images=str(outputs),
         references=references and str(references),
     )
-    text = score_files.format_json(scores) if arguments.json else score_files.format_table(scores, arguments.per_image)
-    console.print_lines(text)
-    for line in score_files.describe_missing_scores(scores) if arguments.json else ():
-        console.print_notice(line)
+    if arguments.json:
+        console.print_lines(score_files.format_json(score_files.encode_scores(scores)))
+        for line in score_files.describe_missing_scores(scores):
+            console.print_notice(line)
+    else:
+        console.print_lines(score_files.tabulate_scores(scores, arguments.per_image))
     for file in arguments.output:
         score_files.write_scores(scores, file)

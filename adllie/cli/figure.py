@@ -27,6 +27,13 @@ def _parse_image_box(text: str) -> tuple[str, tuple[int, ...] | None]:
     return match[1], tuple(map(int, match.groups()[1:]))
 
 
+def add_images_argument(parser: argparse.ArgumentParser) -> None:
+    summary = "the images and boxes of the crops; default: three, each at its most detailed region"
+    parser.add_argument(
+        "--images", type=_parse_image_box, nargs="+", default=[], metavar="NAME[@LEFT,TOP,SIDE]", help=summary
+    )
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     figures = parser.add_subparsers(dest="figure", required=True, metavar="FIGURE")
 
@@ -49,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("inputs", type=types.parse_path, metavar="INPUTS", help="a directory or an LMDB")
     add("methods", type=_parse_method, nargs="+", metavar="TITLE=PATH", help="a checkpoint, or a directory of results")
     add("--reference", type=types.parse_path, metavar="DIR", help="its detail selects the default crops")
-    add("--images", type=_parse_image_box, nargs="+", default=[], metavar="NAME[@LEFT,TOP,SIDE]", help="default: three")
+    add_images_argument(figures.choices["crops"])
     for name in ("noise", "crops"):
         add_device_argument(figures.choices[name])
 

@@ -36,29 +36,20 @@ def _is_option_file(source: str) -> bool:
 
 
 def _open_source(source: str, settings: Settings) -> Backbone:
-    from adllie_arch.user_modules import import_user_modules
     from adllie_arch.weights import MODEL_NAMES
     from adllie_arch.weights.published import PUBLISHED_WEIGHTS
-    from adllie_model.option_files import find_option_file, resolve_imports
-    from adllie_model.options import convert_numeric_strings
-    from adllie_model.yaml_loading import load_yaml_file
+    from adllie_model.option_files import load_option_file
 
     if not _is_option_file(source):
         if source.isidentifier() and source not in (*MODEL_NAMES, *PUBLISHED_WEIGHTS) and not Path(source).exists():
             return _build_network({"type": source}, settings)
         return shared.open_command_network(shared.split_weight_files(source), settings)
-    path = find_option_file(parse_path(source))
-    if not path.is_file():
-        raise UserError(f"there is no option file {path}: check the path")
-    document = load_yaml_file(path)
-    if not isinstance(document, dict) or "network_g" not in document:
-        raise UserError(f"{path} has no network_g: pass an option file, a checkpoint or a type name")
-    import_user_modules(resolve_imports(document, path))
-    return _build_network(convert_numeric_strings(document)["network_g"], settings)
+    return _build_network(load_option_file(parse_path(source), "network_g")["network_g"], settings)
 
 
-def _format_table(rows: list[dict[str, Any]], protocol: dict[str, Any]) -> str:
-    from adllie_model.evaluation.score_files import align_columns, escape_text
+def _tabulate_profiles(rows: list[dict[str, Any]], protocol: dict[str, Any]) -> str:
+    from adllie_model.evaluation.score_files import escape_text, format_table
+    from adllie_model.inference.profiling import describe_timing
 
     cells = [["network", "size", "parameters", "in defence", "GFLOPs", "GMACs", "ms", "peak MB"]]
     for row in rows:
@@ -66,10 +57,7 @@ def _format_table(rows: list[dict[str, Any]], protocol: dict[str, Any]) -> str:
         costs = row["flops"] / 1e9, row["flops"] / 2e9, row["latency_ms"], row["peak_bytes"] / 1e6
         size = f"{row['height']}x{row['width']}"
         cells.append([escape_text(row["network"]), size, *counts, *(f"{value:,.2f}" for value in costs)])
-    mode = "with train.fast's optimizations" if protocol["fast"] else "in eager float32"
-    footer = "Batch size {batch_size} on {device}, CPU threads: {threads}, PyTorch {torch}.".format(**protocol)
-    definitions = f"Latency is the median {mode}. FLOPs count convolutions and matrix products only."
-    return "\n".join([*align_columns(cells), "", footer, definitions])
+    return format_table([cells], describe_timing(protocol))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -93,9 +81,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import torch
 
-    from adllie_model.inference.profiling import profile_network
+    from adllie_model.inference.profiling import build_timing_protocol, profile_network
     from adllie_model.runtime.device import choose_device
     from adllie_model.runtime.progress import track_progress
 
@@ -112,12 +99,6 @@ def run(arguments: argparse.Namespace) -> None:
                 raise UserError(f"cannot profile {source}: {error}") from error
             rows.append({"network": source, "height": height, "width": width, **dataclasses.asdict(profile)})
         network.cpu()  # frees the device for the next one
-    protocol = {
-        "device": torch.cuda.get_device_name(target_device) if target_device.type == "cuda" else target_device.type,
-        "threads": torch.get_num_threads(),
-        "torch": torch.__version__,
-        "batch_size": arguments.batch_size,
-        "fast": arguments.fast,
-    }
+    protocol = build_timing_protocol(target_device, arguments.batch_size, arguments.fast)
     document = {"profiles": rows, "protocol": protocol}
-    console.print_lines(json.dumps(document, indent=2) if arguments.as_json else _format_table(rows, protocol))
+    console.print_lines(json.dumps(document, indent=2) if arguments.as_json else _tabulate_profiles(rows, protocol))

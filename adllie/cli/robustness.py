@@ -8,8 +8,6 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from adllie import console
 from adllie.cli import argument_types as types
@@ -18,32 +16,6 @@ from adllie_arch.errors import UserError
 from adllie_model.metrics.registry import build_metrics
 
 _THRESHOLD_EXIT_STATUS = 3  # 1 and 2 are errors
-
-
-def _name_checkpoints(arguments: list[str]) -> tuple[dict[str, list[Path]], dict[str, Any]]:
-    """Return each checkpoint's files by name, and the `SweepRun` of each that is from a sweep."""
-    from adllie.experiments.sources import find_manifest, find_sweep_checkpoints
-
-    checkpoints: dict[str, list[Path]] = {}
-    runs = {}
-    for argument in arguments:
-        name, _, path = argument.partition("=")
-        if not path or not name or "/" in name or Path(argument).exists():  # a path may contain =
-            name, path = "", argument
-        files = shared.split_weight_files(path)
-        if manifest := find_manifest(files[0]):
-            entries = {}
-            for run, file in find_sweep_checkpoints(manifest).items():
-                row = f"{name}: {run.row}" if name else run.row
-                entries[key := f"{row}, seed {run.seed}"], runs[key] = [file], run._replace(row=row)
-        else:
-            entries = {name or path: files}
-        if duplicates := checkpoints.keys() & entries.keys():
-            raise UserError(f"--weights has '{min(duplicates)}' twice: give each argument its own NAME=")
-        checkpoints |= entries
-    if duplicates := checkpoints.keys() & {run.row for run in runs.values()}:
-        raise UserError(f"'{min(duplicates)}' names both a checkpoint and a sweep's row: use another NAME=")
-    return checkpoints, runs
 
 
 def _parse_strengths(parse_strength: Callable[[str], float], text: str) -> list[float]:
@@ -71,9 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("inputs", type=types.parse_path, metavar="INPUTS", help="a directory, an LMDB, a data set's root, or a sweep")
     add("references", type=types.parse_path, nargs="?", metavar="REFERENCES", help="a directory or an LMDB")
-    add("--weights", nargs="+", action="extend", metavar="[NAME=]W", help="checkpoints or sweeps; commas join files")
-    shared.add_settings_argument(parser)
-    shared.add_import_argument(parser)
+    shared.add_checkpoint_arguments(parser)
     add("-o", "--output", type=types.parse_path, metavar="DIR", help="also write CSV, JSON and plots")
     add("--overwrite", action="store_true", help="replace existing outputs")
     add("--plot-format", choices=["png", "pdf", "svg"], default="png", help="default: png; needs matplotlib")
@@ -99,6 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
     from adllie.experiments.sources import find_manifest, find_sweep_images
     from adllie.robustness import measurement, summary
     from adllie_model.data.pairing import find_split
+    from adllie_model.evaluation.score_files import format_csv, format_json
     from adllie_model.runtime.device import choose_device
 
     inputs, references, directory = arguments.inputs, arguments.references, arguments.output
@@ -107,7 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not any(strengths.values()):
         strengths = {attack: defaults for attack, (_, _, defaults) in _ATTACKS.items()}
     manifest = None if references else find_manifest(inputs)
-    checkpoints, runs = _name_checkpoints(arguments.weights or [str(manifest or "default")])
+    checkpoints, runs = shared.name_checkpoints(arguments.weights or [str(manifest or "default")])
     if len(conditions := measurement.list_conditions(strengths)) == 1 and not runs:
         raise UserError("every strength is 0, which is always scored: add a strength above 0, or use `adllie evaluate`")
     metric_names = arguments.metrics or ["psnr", "ssim"]
@@ -131,7 +102,7 @@ def run(arguments: argparse.Namespace) -> None:
         networks, images, conditions, metrics, device, arguments.seed, arguments.match_mean, None, pds, arguments.crop
     )
     result = replace(result, runs=runs)
-    console.print_lines(summary.format_table(result))
+    console.print_lines(summary.tabulate_means(result))
     if directory:
         sources = {
             "weights": {name: list(map(str, files)) for name, files in checkpoints.items()},
@@ -140,8 +111,10 @@ def run(arguments: argparse.Namespace) -> None:
             "references": references and str(references),
             **({"camera": shared.describe_camera(pds)} if arguments.camera else {}),
         }
-        shared.write_new_file(json_path, summary.format_json(result, **sources).encode(), arguments.overwrite)
-        shared.write_new_file(csv_path, summary.format_csv(result).encode(), arguments.overwrite)
+        shared.write_new_file(
+            json_path, format_json(summary.encode_result(result, **sources)).encode(), arguments.overwrite
+        )
+        shared.write_new_file(csv_path, format_csv(summary.list_csv_rows(result)).encode(), arguments.overwrite)
         if importlib.util.find_spec("matplotlib") and conditions[1:]:
             from adllie.robustness import plots
 

@@ -91,6 +91,40 @@ def split_weight_files(argument: str) -> list[Path]:
     return [parse_path(argument)] if parse_path(argument).exists() else list(map(parse_path, argument.split(",")))
 
 
+def add_checkpoint_arguments(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    """Declare a --weights of several networks, for `name_checkpoints`, with --set and --import."""
+    summary = "checkpoints, model names or sweeps; commas join the files of one network"
+    parser.add_argument("--weights", nargs="+", action="extend", required=required, metavar="[NAME=]W", help=summary)
+    add_settings_argument(parser)
+    add_import_argument(parser)
+
+
+def name_checkpoints(arguments: list[str]) -> tuple[dict[str, list[Path]], dict[str, Any]]:
+    """Return each checkpoint's files by name, and the `SweepRun` of each that is from a sweep."""
+    from adllie.experiments.sources import find_manifest, find_sweep_checkpoints
+
+    checkpoints: dict[str, list[Path]] = {}
+    runs = {}
+    for argument in arguments:
+        name, _, path = argument.partition("=")
+        if not path or not name or "/" in name or Path(argument).exists():  # a path may contain =
+            name, path = "", argument
+        files = split_weight_files(path)
+        if manifest := find_manifest(files[0]):
+            entries = {}
+            for run, file in find_sweep_checkpoints(manifest).items():
+                row = f"{name}: {run.row}" if name else run.row
+                entries[key := f"{row}, seed {run.seed}"], runs[key] = [file], run._replace(row=row)
+        else:
+            entries = {name or path: files}
+        if duplicates := checkpoints.keys() & entries.keys():
+            raise UserError(f"--weights has '{min(duplicates)}' twice: give each argument its own NAME=")
+        checkpoints |= entries
+    if duplicates := checkpoints.keys() & {run.row for run in runs.values()}:
+        raise UserError(f"'{min(duplicates)}' names both a checkpoint and a sweep's row: use another NAME=")
+    return checkpoints, runs
+
+
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1; default: a GPU if there is one")
 

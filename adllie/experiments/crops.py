@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError, suggest_alternative
 from adllie_arch.loading import load_network
 from adllie_arch.tone_mapping import tone_map_output
@@ -48,24 +49,26 @@ def _find_pair(images: PairedImages, name: str) -> Pair:
     )
 
 
-def _load_outputs(source: Path, inputs: Mapping[str, np.ndarray], device: str | None) -> dict[str, np.ndarray]:
-    """Return a method's output for each input name. `source` is a directory of results or a checkpoint."""
-    if source.is_dir():
+def _load_outputs(
+    title: str, source: Path | Backbone, inputs: Mapping[str, np.ndarray], device: str | None
+) -> dict[str, np.ndarray]:
+    """Return a method's output for each input name. `source` is a directory of results, a checkpoint or a network."""
+    if isinstance(source, Path) and source.is_dir():
         results = find_pairs(source, source)
         return {name: results.low.read_image(_find_pair(results, name).low) for name in inputs}
-    engine, outputs = Engine(load_network(source), device), {}
+    engine, outputs = Engine(load_network(source) if isinstance(source, Path) else source, device), {}
     for name, image in inputs.items():
         try:
             outputs[name] = to_array(tone_map_output(engine.network, engine.run_image(image)).cpu())
         except UserError as error:
-            raise UserError(f"{source} failed on {name}: {error}") from error
+            raise UserError(f"{title} failed on {name}: {error}") from error
     return outputs
 
 
 def build_comparisons(
     input_root: Path,
     reference_root: Path | None,
-    methods: Sequence[tuple[str, Path]],
+    methods: Sequence[tuple[str, Path | Backbone]],
     boxes: Sequence[tuple[str, Box | None]],
     device: str | None,
 ) -> list[Comparison]:
@@ -80,7 +83,7 @@ def build_comparisons(
     selection = [(_find_pair(images, name), box) for name, box in boxes]
     decoded = {pair.name: images.load(pair) for pair, _ in selection}
     inputs = {name: input_image for name, (input_image, _) in decoded.items()}
-    outputs = {title: _load_outputs(source, inputs, device) for title, source in methods}
+    outputs = {title: _load_outputs(title, source, inputs, device) for title, source in methods}
     rows = []
     for pair, box in selection:
         input_image, reference = decoded[pair.name]

@@ -20,10 +20,9 @@ from adllie_arch.user_modules import list_imported_modules
 from adllie_model.host.command_line import apply_overrides
 from adllie_model.host.dependency import import_basicsr
 from adllie_model.metrics.registry import get_metric_options
-from adllie_model.option_files import resolve_imports
+from adllie_model.option_files import read_option_document, resolve_imports
 from adllie_model.options import convert_numeric_strings, parse_block
 from adllie_model.runtime.progress import track_progress
-from adllie_model.yaml_loading import load_yaml_file
 
 _TEST_KEYS = ("imports", "scale", "num_gpu", "network_g")
 _BLOCK_KEYS = ("datasets", "path", "train", "logger")
@@ -96,10 +95,7 @@ class Planner:
         self, path: Path, rows: Sequence[Row], settings: Sequence[str], total_iter: int | None
     ) -> list[PlannedRow]:
         """Validate and plan each row of the option file at `path`, after `settings`. Nothing is written."""
-        if not path.is_file():
-            raise UserError(f"there is no option file {path}: check the path")
-        if not isinstance(document := load_yaml_file(path), dict) or not isinstance(document.get("train"), dict):
-            raise UserError(f"{path} has no train block: pass a training option file")
+        document = read_option_document(path, "train")
         plan, imports = [], list_imported_modules()  # those of --import: checking a row adds its own
         for row in track_progress(rows, "Checking"):
             try:

@@ -58,7 +58,7 @@ def _are_equivalent(first: Any, second: Any) -> bool:
 @dataclass(frozen=True)
 class Report:
     results: Sequence[Result]
-    baseline: Result | None = None  # None omits the parameter counts and the differences
+    baseline: Result | None = None  # None omits the differences
     selected_metrics: Sequence[str] = ()  # empty selects every metric of the runs
     lower_is_better: Collection[str] = ()
     seed: int = 0  # of the bootstrap
@@ -195,31 +195,30 @@ class Report:
         notes = (*mismatches, *self._describe_protocol(), *self._describe_differences(), *self.extra_notes)
         return list(dict.fromkeys(notes))
 
-    def _list_csv_rows(self) -> list[list[Any]]:
-        """Return the header, then a row for each result."""
-        headers = [metric + suffix for metric in self.metrics for suffix in _CSV_SUFFIXES]
-        headers = [header if header.isidentifier() else to_text_cell(header) for header in headers]
+    def _list_csv_rows(self) -> list[dict[str, Any]]:
         protocol, rows = " ".join(["Protocol:", *self._list_notes()]), []
         best_flags = {metric: self._mark_best_results(metric) for metric in self.metrics}
         for index, result in enumerate(self.results):
-            row: list[Any] = [
-                to_text_cell(result.name),
-                len(result.runs),
-                max(result.list_parameter_counts(), default=None),
-            ]
+            parameter_count = max(result.list_parameter_counts(), default=None)
+            row = {"row": to_text_cell(result.name), "seeds": len(result.runs), "parameters": parameter_count}
             for metric, flags in best_flags.items():
                 summary = _compute_mean_and_std(result.list_means(metric))
-                row += [*summary, *self._compare_with_baseline(result, metric), flags[index]]
-            rows.append([*row, protocol])
-        return [["row", "seeds", "parameters", *headers, "protocol"], *rows]
+                values = *summary, *self._compare_with_baseline(result, metric), flags[index]
+                for header, value in zip((metric + suffix for suffix in _CSV_SUFFIXES), values, strict=True):
+                    row[header if header.isidentifier() else to_text_cell(header)] = value
+            rows.append({**row, **result.costs, "protocol": protocol})
+        return rows
 
     def _iterate_columns(self) -> Iterator[Column]:
         results = self.results
         yield Column("row", [result.name for result in results], is_numeric=False)
-        yield Column("seeds", [f"{len(result.runs)} of {len(result.planned_paths)}" for result in results])
-        if self.baseline:
+        if any(result.planned_paths for result in results):
+            yield Column("seeds", [f"{len(result.runs)} of {len(result.planned_paths)}" for result in results])
+        if self.baseline or results[0].costs:
             counts = (" or ".join(f"{count:,}" for count in result.list_parameter_counts()) for result in results)
             yield Column("parameters", [text or "n/a" for text in counts])
+        for unit in results[0].costs:
+            yield Column(unit, [f"{result.costs[unit]:,.2f}" for result in results])
         for metric in self.metrics:
             places = _get_decimal_places(metric)
             texts = [_format_mean_and_std(result.list_means(metric), places) for result in results]
@@ -234,8 +233,7 @@ class Report:
     def format_text(self, format_name: str = "markdown") -> str:
         """`format_name` is markdown, latex or csv."""
         if format_name == "csv":
-            header, *rows = self._list_csv_rows()
-            return score_files.format_csv_rows(header, rows)
+            return score_files.format_csv(self._list_csv_rows())
         return _TABLE_FORMATTERS[format_name](list(self._iterate_columns()), self._list_notes())
 
 
@@ -244,8 +242,7 @@ def format_conditions(reports: Mapping[str, Report], format_name: str) -> str:
     first = next(iter(reports.values()))
     if format_name == "csv":
         tables = {to_text_cell(condition): report._list_csv_rows() for condition, report in reports.items()}
-        rows = ([condition, *row] for condition, table in tables.items() for row in table[1:])
-        return score_files.format_csv_rows(["condition", *next(iter(tables.values()))[0]], rows)
+        return score_files.format_csv([{"condition": key, **row} for key, rows in tables.items() for row in rows])
     lines = [(metric, condition) for metric in first.metrics for condition in reports]
     columns = [
         Column("metric", [metric.upper() for metric, _ in lines], is_numeric=False),

@@ -22,7 +22,7 @@ _FORMAT_ERRORS = (ValueError, KeyError, TypeError, AttributeError, RecursionErro
 
 @dataclass(frozen=True)
 class Result:
-    """One row's scores on one test set. The fields with defaults are known only from a manifest."""
+    """One row's scores on one test set. Only some sources have the fields with defaults."""
 
     name: str
     runs: Sequence[Scores]  # the finished ones
@@ -31,6 +31,7 @@ class Result:
     options: Mapping[str, Any] = field(default_factory=dict)  # flat
     published: Mapping[str, float] = field(default_factory=dict)  # by metric
     dataset_digest: str | None = None  # of the test set, in a manifest of 0.3, whose runs have no checksums
+    costs: Mapping[str, float] = field(default_factory=dict)  # of a forward pass by unit, from `adllie benchmark`
 
     def list_means(self, metric: str) -> list[float]:
         return [run.mean.get(metric, math.nan) for run in self.runs]

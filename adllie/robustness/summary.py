@@ -1,7 +1,6 @@
-"""Formats a robustness sweep as a table, CSV or JSON, and compares its means with thresholds."""
+"""Arranges a robustness sweep for a table, CSV or JSON, and compares its means with thresholds."""
 
 import itertools
-import json
 import math
 import statistics
 from collections.abc import Mapping
@@ -22,28 +21,28 @@ def summarize_noise(scores: Scores) -> dict[str, float]:
     return summary
 
 
-def format_table(result: Robustness) -> str:
+def tabulate_means(result: Robustness) -> str:
     """Return a block for each metric, with a row for each condition and a column for each of `result.rows`."""
-    lines = []
+    blocks = []
     for key in result.first_scores.mean:
         cells = [[key, "input RMS", *map(score_files.escape_text, result.rows)]]
         for condition, rms in result.input_rms.items():
             values = ([result.scores[name][condition].mean[key] for name in names] for names in result.rows.values())
             cells.append([str(condition), f"{rms:.2f}", *map(score_files.format_score, map(statistics.fmean, values))])
-        lines += [*score_files.align_columns(cells), ""]
-    lines += dict.fromkeys(
+        blocks.append(cells)
+    lines = dict.fromkeys(
         f"{score_files.escape_text(name)}: {line}"
         for name, row in result.scores.items()
         for scores in row.values()
         for line in score_files.describe_missing_scores(scores)
     )
     footer = f"Means of {result.describe_sample()}, seed {result.seed}. Input RMS is in 8-bit levels."
-    return "\n".join([*lines, footer, *score_files.describe_protocol(result.first_scores)])
+    return score_files.format_table(blocks, [*lines, footer, *score_files.describe_protocol(result.first_scores)])
 
 
-def format_csv(result: Robustness) -> str:
+def list_csv_rows(result: Robustness) -> list[dict[str, object]]:
     """Return a row of means for each network and condition."""
-    rows: list[dict[str, object]] = [
+    return [
         {
             "checkpoint": score_files.to_text_cell(name),
             **condition._asdict(),
@@ -57,12 +56,10 @@ def format_csv(result: Robustness) -> str:
         for name, row in result.scores.items()
         for condition, scores in row.items()
     ]
-    header = list(dict.fromkeys(key for row in rows for key in row))
-    return score_files.format_csv_rows(header, ([row.get(key) for key in header] for row in rows))
 
 
-def format_json(result: Robustness, **sources: Any) -> str:
-    """`sources` are only recorded, under "protocol"."""
+def encode_result(result: Robustness, **sources: Any) -> dict[str, Any]:
+    """Return the content of the JSON file. `sources` are only recorded, under "protocol"."""
     attacks = [
         {**key._asdict(), **key.get_parameters(result.pds), "input_rms": rms} for key, rms in result.input_rms.items()
     ]
@@ -74,7 +71,7 @@ def format_json(result: Robustness, **sources: Any) -> str:
         ]
         for name, row in result.scores.items()
     }
-    content = {
+    return {
         "protocol": result.first_scores.protocol | sources,
         "seed": result.seed,
         "image_seeds": result.image_seeds,
@@ -82,7 +79,6 @@ def format_json(result: Robustness, **sources: Any) -> str:
         "runs": {name: run._asdict() for name, run in result.runs.items()},
         "checkpoints": checkpoints,
     }
-    return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
 
 def list_failures(result: Robustness, thresholds: Mapping[str, float]) -> list[str]:

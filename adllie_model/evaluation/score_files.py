@@ -54,14 +54,18 @@ def align_columns(cells: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join([name.ljust(name_width), *map(str.rjust, values, widths)]).rstrip() for name, *values in cells]
 
 
-def format_table(scores: Scores, per_image: bool = False) -> str:
+def format_table(blocks: Iterable[Sequence[Sequence[str]]], notes: Iterable[str]) -> str:
+    """Return each block of cells in aligned columns and followed by an empty line, then the notes."""
+    return "\n".join([*(line for cells in blocks for line in (*align_columns(cells), "")), *notes])
+
+
+def tabulate_scores(scores: Scores, per_image: bool = False) -> str:
     rows = [*(scores.images.items() if per_image else ()), (f"mean of {len(scores.images)}", scores.mean)]
     cells = [["image", *scores.mean]]
     for name, row in rows:
         values = (format_score(row[key], 5 if "ssim" in key else 4) if key in row else "" for key in scores.mean)
         cells.append([escape_text(name), *values])
-    lines = align_columns(cells)
-    return "\n".join([*lines, "", *describe_missing_scores(scores), *describe_protocol(scores)])
+    return format_table([cells], [*describe_missing_scores(scores), *describe_protocol(scores)])
 
 
 def encode_json_numbers(row: Mapping[str, float]) -> dict[str, Any]:
@@ -82,8 +86,8 @@ def encode_scores(scores: Scores) -> dict[str, Any]:
     }
 
 
-def format_json(scores: Scores) -> str:
-    return json.dumps(encode_scores(scores), indent=2, allow_nan=False) + "\n"
+def format_json(content: Mapping[str, Any]) -> str:
+    return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
 
 def to_text_cell(name: str) -> str:
@@ -91,30 +95,29 @@ def to_text_cell(name: str) -> str:
     return f"./{escape_text(name)}"
 
 
-def format_csv_rows(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """NaN and None become empty cells. The caller passes each user-defined string through `to_text_cell`."""
-    text = io.StringIO()
+def format_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    """Write a column for each key of any row. Missing values, NaN and None become empty cells.
+
+    The caller passes each user-defined string through `to_text_cell`.
+    """
+    header, text = list(dict.fromkeys(key for row in rows for key in row)), io.StringIO()
     text.write("\ufeff")  # Excel requires a BOM to read UTF-8
     # Some locales split unquoted cells at semicolons.
     has_semicolon = any(";" in name for name in header)
     csv.writer(text, quoting=csv.QUOTE_ALL if has_semicolon else csv.QUOTE_MINIMAL).writerow(header)
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
-        ["" if isinstance(cell, float) and math.isnan(cell) else cell for cell in row] for row in rows
+        ["" if isinstance(cell, float) and math.isnan(cell) else cell for cell in map(row.get, header)] for row in rows
     )
     return text.getvalue()
 
 
-def format_csv(scores: Scores) -> str:
-    rows = {to_text_cell(name): row for name, row in scores.images.items()} | {"mean": scores.mean}
-    flags = [scores.protocol[key] for key in _FLAGS]
-    return format_csv_rows(
-        ["image", *scores.mean, *_FLAGS], ([name, *map(row.get, scores.mean), *flags] for name, row in rows.items())
-    )
-
-
-FORMATTERS = {".json": format_json, ".csv": format_csv}
-
-
 def write_scores(scores: Scores, path: Path) -> None:
+    """Write CSV if `path` ends in .csv, else JSON."""
+    if path.suffix.lower() == ".csv":
+        rows = {to_text_cell(name): row for name, row in scores.images.items()} | {"mean": scores.mean}
+        blank, flags = dict.fromkeys(scores.mean), {key: scores.protocol[key] for key in _FLAGS}
+        text = format_csv([{"image": name, **blank, **row, **flags} for name, row in rows.items()])
+    else:
+        text = format_json(encode_scores(scores))
     with open_atomic(path) as file:
-        file.write(FORMATTERS[path.suffix.lower()](scores).encode())
+        file.write(text.encode())

@@ -19,11 +19,10 @@ from pydantic import Field, NonNegativeInt
 
 from adllie_arch.errors import UserError
 from adllie_model.host.command_line import CommandLine, apply_overrides
-from adllie_model.option_files import list_shipped_names
+from adllie_model.option_files import read_option_document
 from adllie_model.options import convert_numeric_strings, parse_block, validate_value
 from adllie_model.overrides import override_items
 from adllie_model.runtime.device import has_usable_cuda
-from adllie_model.yaml_loading import load_yaml_file
 
 _OPTIONAL_KEYS = {"manual_seed", "num_gpu", "scale", "path", "val", "find_unused_parameters", "dist_params", "imports"}
 _PATH_KEY_PREFIXES = ("dataroot_", "pretrain_network", "resume_state", "experiments_root", "results_root")
@@ -33,14 +32,7 @@ _Seed = Annotated[int, Field(ge=0, lt=2**32 - 2**16)]  # NumPy takes 32 bits, an
 
 def read_option_file(command_line: CommandLine) -> dict[str, Any]:
     """Return the content of the `-opt` file, with the overrides applied."""
-    path = command_line.option_path
-    if not os.path.isfile(path):
-        matches = difflib.get_close_matches(path.as_posix().removesuffix(".yml"), list_shipped_names(), 1, 0.8)
-        suggestion = f", or did you mean the shipped {matches[0]}?" if matches else ""
-        raise UserError(f"there is no option file {path}: check the path{suggestion}")
-    document = load_yaml_file(path)
-    if not isinstance(document, dict):
-        raise UserError(f"{path} has no `name` or any other key: pass an option file")
+    document = read_option_document(command_line.option_path)
     apply_overrides(document, command_line.overrides)
     return document
 

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -108,6 +108,24 @@ def _check_memory(engine: Engine, shape: Shape) -> None:
             f"a batch of {batch_size} at {height}x{width} needs about {required_bytes / 1e9:.1f} GB, and "
             f"{free_bytes / 1e9:.1f} GB are free: pass a smaller --size or --batch-size"
         )
+
+
+def build_timing_protocol(device: torch.device, batch_size: int = 1, fast: bool = False) -> dict[str, Any]:
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "batch_size": batch_size,
+        "fast": fast,
+    }
+
+
+def describe_timing(protocol: dict[str, Any]) -> list[str]:
+    mode = "with train.fast's optimizations" if protocol["fast"] else "in eager float32"
+    return [
+        "Batch size {batch_size} on {device}, CPU threads: {threads}, PyTorch {torch}.".format(**protocol),
+        f"Latency is the median {mode}. FLOPs count convolutions and matrix products only.",
+    ]
 
 
 def profile_network(

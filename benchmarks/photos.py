@@ -4,7 +4,7 @@ python benchmarks/photos.py one PHOTO           start-up, network and the rest, 
 python benchmarks/photos.py folder FOLDER       the fraction of the time that the network is busy
 python benchmarks/photos.py large PHOTO 6 24    time and peak memory, on the photo enlarged to each megapixel count
 python benchmarks/photos.py tiles FOLDER        tiled against untiled
-python benchmarks/photos.py picture PHOTO       regenerates docs/before_after.jpg; docs/results.md names its source
+python benchmarks/photos.py picture GB82        docs/before_after.jpg, from the directory of the GB82 image set
 """
 
 import argparse
@@ -18,7 +18,10 @@ import time
 from pathlib import Path
 
 EXAMPLE_PATH = Path(__file__).parents[1] / "docs" / "before_after.jpg"
-EXAMPLE_MAX_SIZE = (1000, 1000)
+EXAMPLE_MAX_SIZE = (1400, 1400)
+# The README's caption describes these settings.
+EXAMPLE_LIT_NAMES, EXAMPLE_DARK_NAMES = ("dog", "flowers", "nyc"), ("prudential",)
+EXAMPLE_STOPS, EXAMPLE_SHOT, EXAMPLE_READ = 5, 3e-5, 1e-4
 
 # Runs the command in a new process, and prints its times last.
 PROBE = """
@@ -111,17 +114,34 @@ def measure_tiling_error(arguments, options):
     print(f"{len(scores)} photos: worst {min(scores):.1f} dB, median {statistics.median(scores):.1f} dB")
 
 
+def darken_photo(pixels, seed):
+    """Return 8-bit `pixels` underexposed by `EXAMPLE_STOPS`, with sensor noise."""
+    from adllie import PDS, apply_attack
+    from adllie_model.image_io.images import to_array, to_tensor
+    from adllie_model.srgb import decode_srgb, encode_srgb
+
+    dark = encode_srgb(decode_srgb(to_tensor(pixels)) / 2**EXAMPLE_STOPS)
+    return to_array(apply_attack(dark, PDS().attack(dark, EXAMPLE_SHOT, EXAMPLE_READ, seed), noise_only=True))
+
+
 def write_example_image(arguments, options):
+    """Put the inputs above the results of `adllie enhance`."""
+    import numpy as np
     from PIL import Image
 
-    from adllie import enhance
-    from adllie.photos.batch import build_comparison
-    from adllie_model.image_io.photo import read_photo
+    from adllie.cli import main
 
-    photo = read_photo(arguments.source)
-    comparison = Image.fromarray(build_comparison(photo, enhance(photo, arguments.weights)).pixels)
+    names = [f"{name}-lossless.png" for name in (*EXAMPLE_LIT_NAMES, *EXAMPLE_DARK_NAMES)]
+    with tempfile.TemporaryDirectory() as inputs, tempfile.TemporaryDirectory() as outputs:
+        for index, name in enumerate(names):
+            pixels = np.array(Image.open(arguments.source / name).convert("RGB"))
+            is_dark = index >= len(EXAMPLE_LIT_NAMES)
+            Image.fromarray(pixels if is_dark else darken_photo(pixels, index)).save(Path(inputs, name))
+        main(["enhance", inputs, "-o", outputs, *options])
+        rows = [np.hstack([Image.open(Path(directory, name)) for name in names]) for directory in (inputs, outputs)]
+    comparison = Image.fromarray(np.vstack(rows))
     comparison.thumbnail(EXAMPLE_MAX_SIZE, Image.Resampling.LANCZOS)
-    comparison.save(EXAMPLE_PATH, quality=80, optimize=True)
+    comparison.save(EXAMPLE_PATH, quality=85, optimize=True)
 
 
 if __name__ == "__main__":

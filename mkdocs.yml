@@ -21,6 +21,7 @@ plugins:
             docstring_style: null
             filters: ["!^_"]
             heading_level: 3
+            members: false  # unless an entry selects some
             members_order: source
             merge_init_into_class: true
             show_root_heading: true
@@ -28,7 +29,8 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Usage: [install.md, photos.md, raw.md, video.md, ui.md, calibration.md, datasets.md, finetune.md, training.md, own-network.md, pytorch.md, metrics.md, robustness.md, ablations.md, paper.md]
-  - Reference: [commands.md, keys.md, options.md, networks.md, method.md, formats.md, reliability.md, api.md]
-  - Measurements: [results.md, defence-study.md, speed.md]
-  - Development: [architecture.md, add-a-backbone.md, selective-scan.md]
+  - install.md
+  - Tutorials: [own-network.md, pytorch.md]
+  - How-to: [photos.md, raw.md, video.md, ui.md, calibration.md, finetune.md, datasets.md, training.md, robustness.md, ablations.md, paper.md, add-a-backbone.md]
+  - Reference: [commands.md, options.md, keys.md, api.md, networks.md, results.md, metrics.md, formats.md]
+  - Background: [method.md, defence-study.md, speed.md, selective-scan.md, architecture.md]

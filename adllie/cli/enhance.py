@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adllie import console
-from adllie.cli.argument_types import parse_non_negative_float, parse_path
+from adllie.cli.argument_types import parse_jpeg_quality, parse_non_negative_float, parse_path, parse_positive_int
 from adllie.cli.shared_arguments import (
     add_device_argument,
     add_import_argument,
@@ -22,8 +22,10 @@ from adllie.options import EnhanceOptions
 from adllie_arch.errors import UserError, format_truncated_list, require_extra
 
 if TYPE_CHECKING:
-    from adllie.photos.output_plan import InputPhoto
+    from adllie.photos.output_plan import Encoding, InputPhoto
     from adllie_model.image_io.photo import Photo
+
+_FORMAT_NAMES = ("jpg", "jpeg", "png", "tif", "tiff", "webp", "avif", "heic")
 
 
 def _find_inputs(paths: list[Path], output: Path, skip_videos: bool) -> tuple[list[InputPhoto], list[Path]]:
@@ -56,6 +58,31 @@ def _find_reference(photos: list[InputPhoto]) -> tuple[Photo | None, str | None]
     return None, None
 
 
+def _parse_encoding(arguments: argparse.Namespace, inputs: list[InputPhoto], is_file: bool) -> Encoding:
+    """Raise UserError for an output that cannot be written, or a flag with no effect, before the network runs."""
+    from adllie.photos.output_plan import Encoding, get_output_name, is_video_path
+    from adllie_model.image_io.photo import SUFFIXES, is_lossy_path
+
+    output, suffix = arguments.output, arguments.format and f".{arguments.format}"
+    names = [entry.path.name for entry in inputs if not is_video_path(entry.path)]
+    if not names and (suffix or arguments.quality or arguments.max_size):
+        raise UserError("--format, --quality and --max-size apply to photos, and the inputs are videos: omit them")
+    if is_file and not names:
+        if output.suffix.lower() != inputs[0].path.suffix.lower():
+            raise UserError(f"a video keeps its container: end -o in {inputs[0].path.suffix}, got {output}")
+    elif is_file:
+        if output.suffix.lower() not in SUFFIXES:
+            raise UserError(f"cannot write a photo as '{output.suffix}': end -o in .{', .'.join(_FORMAT_NAMES)}")
+        if suffix and SUFFIXES[suffix] != SUFFIXES[output.suffix.lower()]:
+            raise UserError(f"--format {arguments.format} contradicts -o {output}: omit --format")
+        suffix = output.suffix.lower()
+    if SUFFIXES.get(suffix) == "heif":
+        require_extra("pillow_heif", "a HEIC file")
+    if arguments.quality and not any(is_lossy_path(Path(get_output_name(name, suffix))) for name in names):
+        raise UserError("--quality applies to JPEG, WebP, AVIF and HEIC, and no result is one: omit it, or choose one")
+    return Encoding(suffix, arguments.quality, arguments.max_size)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "inputs",
@@ -64,7 +91,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT",
         help="photos, raw files (A.CR2 gives A.CR2.tif), videos or directories",
     )
-    parser.add_argument("-o", "--output", type=parse_path, required=True, metavar="DIR")
+    parser.add_argument(
+        "-o", "--output", type=parse_path, required=True, metavar="PATH", help="a directory, or a file for one input"
+    )
+    parser.add_argument(
+        "--format", type=str.lower, choices=_FORMAT_NAMES, help="of photos; default: the input's, or tif for raw files"
+    )
+    parser.add_argument(
+        "--quality", type=parse_jpeg_quality, metavar="Q", help="of JPEG, WebP, AVIF and HEIC, from 1 to 100"
+    )
+    parser.add_argument(
+        "--max-size", type=parse_positive_int, metavar="PIXELS", help="reduce photos to this longer side"
+    )
     for field in dataclasses.fields(EnhanceOptions):
         flag, description = f"--{field.name.replace('_', '-')}", field.metadata["description"]
         if limits := field.metadata["limits"]:
@@ -92,7 +130,7 @@ def run(arguments: argparse.Namespace) -> None:
     from adllie.photos.job_report import report_jobs, report_unsupported_files
     from adllie.photos.manifest import compute_digest, compute_file_digest
     from adllie.photos.network_loading import list_weight_files
-    from adllie.photos.output_plan import check_output_paths, is_video_path, plan_jobs
+    from adllie.photos.output_plan import check_output_paths, is_output_file, is_video_path, plan_file_job, plan_jobs
     from adllie.pipeline import Pipeline
     from adllie_arch import tone_mapping
     from adllie_arch.registry import read_user_sources
@@ -102,7 +140,13 @@ def run(arguments: argparse.Namespace) -> None:
         **{field.name: vars(arguments)[field.name] for field in dataclasses.fields(EnhanceOptions)}
     )
     photos, unsupported_paths = _find_inputs(arguments.inputs, arguments.output, arguments.skip_videos)
-    check_output_paths(photos, arguments.output, arguments.compare)
+    output, overwrite, compare = arguments.output, arguments.overwrite, arguments.compare
+    is_file = is_output_file(arguments.inputs, output)
+    encoding = _parse_encoding(arguments, photos, is_file)
+    if is_file:
+        plan = plan_file_job(photos[0].path, output, overwrite, compare)
+    else:
+        check_output_paths(photos, output, compare, encoding.suffix)
     engine = Engine(open_command_network(arguments.weights, arguments.settings), arguments.device, arguments.memory)
     reference, reference_digest = _find_reference(photos) if options.lock_exposure else (None, None)
     pipeline = Pipeline(options, engine.network.needs_tone_mapping, engine.device, reference)
@@ -113,13 +157,18 @@ def run(arguments: argparse.Namespace) -> None:
     settings_digest = compute_digest(
         "enhance", weight_digests, dict(arguments.settings), controls, *read_user_sources()
     )
-    plan = plan_jobs(photos, arguments.output, lambda photo: settings_digest, arguments.overwrite, arguments.compare)
+
+    def get_settings(photo: InputPhoto) -> object:
+        return settings_digest, None if is_video_path(photo.path) else encoding
+
+    if not is_file:
+        plan = plan_jobs(photos, output, get_settings, overwrite, compare, encoding.suffix)
     report_unsupported_files(unsupported_paths)
     photo_jobs = [job for job in plan.jobs if not is_video_path(job.photo.path)]
     video_jobs = [job for job in plan.jobs if is_video_path(job.photo.path)]
     noun = "files" if any(is_video_path(photo.path) for photo in photos) else "photos"
-    with report_jobs(plan, arguments.output, noun) as report:
-        enhance_files(engine, photo_jobs, pipeline, report.update_progress, report.record_job)
+    with report_jobs(plan, output, noun) as report:
+        enhance_files(engine, photo_jobs, pipeline, report.update_progress, report.record_job, encoding)
         if video_jobs:  # last, as they take longest
             from adllie.video.pipeline import enhance_videos  # imports PyAV
 

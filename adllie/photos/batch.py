@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image
 
 from adllie.photos.manifest import compute_file_digest
-from adllie.photos.output_plan import Job, can_copy_source, write_output
+from adllie.photos.output_plan import Encoding, Job, can_copy_source, write_output
 from adllie.pipeline import Pipeline
 from adllie_arch.errors import UserError
 from adllie_model.image_io.color import to_srgb
-from adllie_model.image_io.photo import Photo, encode_photo, read_photo
+from adllie_model.image_io.photo import SUFFIXES, Photo, encode_photo, read_photo
 from adllie_model.image_io.pixels import from_unit_range, iterate_row_slices, to_unit_range
 from adllie_model.inference.batch_runner import count_pixels
 from adllie_model.inference.engine import Engine
@@ -21,6 +21,7 @@ from adllie_model.inference.threads import WriteQueue, choose_reader_pool, choos
 
 _MAX_COMPARISON_SIDE = 2000
 _SEPARATOR_WIDTH = 4
+_DEFAULT_ENCODING = Encoding()
 
 
 def _build_preview(photo: Photo) -> np.ndarray:
@@ -37,6 +38,7 @@ def _build_preview(photo: Photo) -> np.ndarray:
 def build_comparison(before: Photo, after: Photo) -> Photo:
     """Return both side by side in upright sRGB, composited over grey. It is for sharing, so it has no metadata."""
     left, right = _build_preview(before), _build_preview(after)
+    left = np.asarray(Image.fromarray(left).resize(right.shape[1::-1]))  # an existing result may have been reduced
     return Photo(np.hstack([left, np.full((len(left), _SEPARATOR_WIDTH, 3), 255, np.uint8), right]))
 
 
@@ -67,14 +69,21 @@ def _write_comparison(job: Job, loaded: _Input, result: Photo) -> None:
         write_output(job.comparison, content, job.photo.path, loaded.digest)
 
 
-def _write_outputs(job: Job, loaded: _Input, pipeline: Pipeline, enhanced: np.ndarray | UserError) -> None:
+def _write_outputs(
+    job: Job, loaded: _Input, pipeline: Pipeline, encoding: Encoding, enhanced: np.ndarray | UserError
+) -> None:
     source, target = job.photo.path, job.target
     if isinstance(enhanced, UserError):
         raise UserError(f"cannot enhance {source}: {enhanced}")
     assert target is not None
     result = pipeline.blend_result(loaded.photo, loaded.srgb, enhanced)
-    is_copy = can_copy_source(source, target.path, loaded.photo, pipeline.options)
-    write_output(target, source.read_bytes() if is_copy else encode_photo(target.path, result), source, loaded.digest)
+    suffix, quality, max_size = encoding
+    if suffix:  # a requested format overrides that of a file whose suffix does not match its content
+        result = result.replace_fields(suffix=None)
+    is_converted = quality or max_size or (suffix and SUFFIXES[suffix] != result.format)
+    is_copy = not is_converted and can_copy_source(source, target.path, loaded.photo, pipeline.options)
+    content = source.read_bytes() if is_copy else encode_photo(target.path, result, quality, max_size)
+    write_output(target, content, source, loaded.digest)
     _write_comparison(job, loaded, result)
 
 
@@ -92,6 +101,7 @@ def enhance_files(
     pipeline: Pipeline,
     progress_callback: Callable[[float], object],
     completion_callback: Callable[[Job, BaseException | None], object],
+    encoding: Encoding = _DEFAULT_ENCODING,
 ) -> None:
     """`progress_callback` gets each finished fraction of a photo; `completion_callback` each job and its error."""
 
@@ -112,5 +122,5 @@ def enhance_files(
         WriteQueue(choose_writer_pool(engine.device)) as write_queue,
     ):
         for item, enhanced in pipeline.enhance_arrays(engine, iterate_network_inputs(), len(jobs), progress_callback):
-            submit_job(_write_outputs, *item, pipeline, enhanced)
+            submit_job(_write_outputs, *item, pipeline, encoding, enhanced)
             del item, enhanced  # or they would stay in memory while the next photo is enhanced

@@ -27,6 +27,14 @@ class InputPhoto(NamedTuple):
     relative_path: Path  # relative to the input directory
 
 
+class Encoding(NamedTuple):
+    """How photos are written. None keeps the input's format or size, or uses the format's default quality."""
+
+    suffix: str | None = None
+    quality: int | None = None
+    max_size: int | None = None
+
+
 class Output(NamedTuple):
     path: Path
     settings_digest: str | None = None  # None: not recorded in a manifest
@@ -96,9 +104,16 @@ def _get_file_id(path: Path) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def get_output_name(name: str) -> str:
-    """A raw file's result is a TIFF. It keeps the raw suffix, so that it differs from the result of any neighbour."""
-    return f"{name}.tif" if is_raw_path(Path(name)) else name
+def get_output_name(name: str, suffix: str | None = None) -> str:
+    """Append `suffix` to the name of a photo in another format, so that it differs from the result of any neighbour.
+
+    The default is .tif for a raw file, and the photo's own format otherwise.
+    """
+    path = Path(name)
+    suffix = suffix or (".tif" if is_raw_path(path) else None)
+    if suffix is None or is_video_path(path) or SUFFIXES.get(path.suffix.lower()) == SUFFIXES[suffix]:
+        return name
+    return name + suffix
 
 
 def can_copy_source(source: Path, output: Path, photo: DecodedImage, options: EnhanceOptions) -> bool:
@@ -107,20 +122,29 @@ def can_copy_source(source: Path, output: Path, photo: DecodedImage, options: En
     return not is_changed and output.suffix == source.suffix
 
 
-def _list_output_paths(photo: InputPhoto, output_directory: Path, compare: bool) -> list[Path]:
+def _list_output_paths(photo: InputPhoto, output_directory: Path, compare: bool, suffix: str | None) -> list[Path]:
     name = str(photo.relative_path)
-    return [output_directory / path for path in (get_output_name(name), name + COMPARISON_SUFFIX)[: 1 + compare]]
+    names = get_output_name(name, suffix), name + COMPARISON_SUFFIX
+    return [output_directory / path for path in names[: 1 + compare]]
 
 
-def check_output_paths(photos: list[InputPhoto], output_directory: Path, compare: bool = False) -> None:
+def is_output_file(inputs: list[Path], output: Path) -> bool:
+    """Return True if `output` names the result of one input file, rather than a directory."""
+    has_file_suffix = output.suffix.lower() in {*SUFFIXES, *VIDEO_SUFFIXES, *_UNSUPPORTED_SUFFIXES}
+    return has_file_suffix and len(inputs) == 1 and not (inputs[0].is_dir() or output.is_dir())
+
+
+def check_output_paths(
+    photos: list[InputPhoto], output_directory: Path, compare: bool = False, suffix: str | None = None
+) -> None:
     """Raise UserError if an output would replace an input or another output."""
     has_file_suffix = output_directory.suffix.lower() in {*SUFFIXES, *VIDEO_SUFFIXES}
     if not output_directory.is_dir() and (output_directory.exists() or has_file_suffix):
-        raise UserError(f"-o must be a directory, in which each photo keeps its name, got {output_directory}")
+        raise UserError(f"-o must be a directory, or an image's name for one input file, got {output_directory}")
     source_ids = {_get_file_id(photo.path) for photo in photos} - {None}
     reserved: dict[str, tuple[InputPhoto, Path]] = {}
     for photo in photos:
-        for path in _list_output_paths(photo, output_directory, compare):
+        for path in _list_output_paths(photo, output_directory, compare, suffix):
             if _get_file_id(path) in source_ids:
                 raise UserError(f"{path} is an input, which is never overwritten: pass another directory to -o")
             # Many file systems are case-insensitive. Only names from the same input directory are known to differ.
@@ -142,6 +166,7 @@ def plan_jobs(
     get_settings: Callable[[InputPhoto], object],
     overwrite: bool,
     compare: bool = False,
+    suffix: str | None = None,
 ) -> Plan:
     """Plan the missing outputs, and remove stale partial files. `check_output_paths` must have passed.
 
@@ -149,7 +174,7 @@ def plan_jobs(
     """
     manifests, jobs, conflicts = ManifestReader(), [], []
     for photo in photos:
-        paths = _list_output_paths(photo, output_directory, compare)
+        paths = _list_output_paths(photo, output_directory, compare, suffix)
         digests = {path: compute_digest(get_settings(photo), index) for index, path in enumerate(paths)}
         existing_paths = [] if overwrite else [path for path in paths if os.path.lexists(path)]
         input_digest = compute_file_digest(photo.path) if existing_paths else None
@@ -165,14 +190,17 @@ def plan_jobs(
     return Plan(jobs, len(photos) - len(jobs) - len(conflicts), tuple(conflicts))
 
 
-def plan_file_job(source: Path, path: Path, overwrite: bool) -> Plan:
+def plan_file_job(source: Path, path: Path, overwrite: bool, compare: bool = False) -> Plan:
     """Plan one output that the user has named. It has no manifest entry, so it is never skipped."""
-    if path.exists() and _get_file_id(path) == _get_file_id(source):
-        raise UserError(f"{path} is the input itself: pass a different file to -o")
-    if os.path.lexists(path) and not overwrite:
-        raise UserError(f"{path} already exists: add --overwrite, or choose another name")
+    target = Output(path, None, overwrite)
+    comparison = Output(path.with_name(path.name + COMPARISON_SUFFIX), None, overwrite) if compare else None
+    for output in filter(None, (target, comparison)):
+        if output.path.exists() and _get_file_id(output.path) == _get_file_id(source):
+            raise UserError(f"{output.path} is the input itself: pass a different file to -o")
+        if os.path.lexists(output.path) and not overwrite:
+            raise UserError(f"{output.path} already exists: add --overwrite, or choose another name")
     remove_partial_files(path.parent)
-    return Plan([Job(InputPhoto(source, Path(source.name)), Output(path, None, overwrite))])
+    return Plan([Job(InputPhoto(source, Path(source.name)), target, comparison)])
 
 
 @contextlib.contextmanager

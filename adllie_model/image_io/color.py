@@ -16,12 +16,26 @@ from adllie_model.image_io.pixels import (
     iterate_row_slices,
     to_unit_range,
 )
+from adllie_model.srgb import decode_srgb
 
 _CMS_COLOR_SPACES = {"L": "gray", "RGB": "rgb", "CMYK": "cmyk"}
 _EPSILON = np.float32(1e-6)
 # ITU-T H.273's transfer functions that are far from sRGB's. The others are gammas of about 2.2.
 _HDR_TRANSFERS, _OTHER_TRANSFERS = {16: "HDR (PQ)", 18: "HDR (HLG)"}, {8: "linear", 9: "log", 10: "log"}
 _ICC_TRANSFER = re.compile(rb"cicp\0{4}.(.)", re.DOTALL)
+_ICC_DATE_BYTES, _FIXED_ICC_DATE = slice(24, 36), b"\x07\xd0\0\1\0\1" + bytes(6)
+# The x and y of red, green and blue, by ITU-T H.273's code: BT.2020 and Display P3.
+WIDE_PRIMARIES = {9: (0.708, 0.292, 0.17, 0.797, 0.131, 0.046), 12: (0.68, 0.32, 0.265, 0.69, 0.15, 0.06)}
+_D65 = (0.3127, 0.329)
+
+
+def build_profile(primaries: tuple[float, ...] | None = None) -> bytes:
+    """Return the ICC profile of sRGB, or of its curve and white point with other `primaries`."""
+    curve = decode_srgb(np.linspace(0, 1, 1024)).astype(np.float32)
+    options = {"whitepoint": _D65, "primaries": primaries, "transferfunction": curve}
+    profile = bytearray(imagecodecs.cms_profile("rgb", **options) if primaries else imagecodecs.cms_profile("srgb"))
+    profile[_ICC_DATE_BYTES] = _FIXED_ICC_DATE  # the current time would make equal results differ
+    return bytes(profile)
 
 
 def check_transfer(image: DecodedImage) -> None:
@@ -132,11 +146,9 @@ def apply_srgb_edit(image: ImageT, before: np.ndarray, after: np.ndarray, streng
 
 
 def _find_hidden_pixels(image: DecodedImage) -> np.ndarray | None:
-    """Return an (H, W) mask, or None if it is uniform: some programs leave an unused alpha channel at 0."""
-    if not image.has_transparency:
-        return None
-    is_hidden = image.alpha[..., 0] <= 0
-    return is_hidden if is_hidden.any() and not is_hidden.all() else None
+    """Return an (H, W) mask, or None if it is empty."""
+    opacity = image.get_opacity()
+    return None if opacity is None or opacity.min() > 0 else opacity <= 0
 
 
 def _compute_reflection_indices(is_hidden: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ they show the unedited image, including any area that was cropped.
 """
 
 import contextlib
+import itertools
 import re
 import struct
 from collections.abc import Mapping
@@ -111,6 +112,19 @@ def remove_orientation(image: ImageT) -> ImageT:
     return image.replace_fields(
         exif=serialize_tags(get_writable_entries(tags)), xmp=image.xmp and _XMP_ORIENTATION.sub(rb"\g<1>1", image.xmp)
     )
+
+
+def update_dimensions(image: ImageT, old_size: tuple[int, ...]) -> ImageT:
+    """Replace `old_size`, (height, width), by that of the stored pixels in EXIF and XMP. No EXIF offset changes."""
+    exif, xmp = image.exif, image.xmp
+    tags = ((_Tag.ExifImageHeight, b"Y"), (_Tag.ExifImageWidth, b"X"))
+    for (tag, axis), *lengths in zip(tags, old_size, image.pixels.shape[:2], strict=True):
+        for byte_order, (tag_type, code) in itertools.product("<>", ((TiffTags.SHORT, "H"), (TiffTags.LONG, "I"))):
+            with contextlib.suppress(struct.error):  # a length that the type cannot store
+                old, new = (struct.pack(f"{byte_order}HHI{code}", tag, tag_type, 1, length) for length in lengths)
+                exif = exif and exif.replace(old, new)
+        xmp = xmp and re.sub(rb"""(:Pixel%sDimension(?:=["']|>))\d+""" % axis, rb"\g<1>%d" % lengths[1], xmp)
+    return image.replace_fields(exif=exif, xmp=xmp)
 
 
 def _find_jpeg_end(block: bytes, offset: int) -> int | None:

@@ -66,6 +66,14 @@ def from_unit_range(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return values.astype(dtype, copy=False)
 
 
+def convert_pixels(pixels: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Return a copy that is rescaled to the range of `dtype`."""
+    result = np.empty(pixels.shape, dtype)
+    for rows in iterate_row_slices(pixels):
+        result[rows] = from_unit_range(to_unit_range(pixels[rows]), dtype)
+    return result
+
+
 def apply_orientation(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """Return a view of stored pixels with the EXIF `orientation` applied."""
     transpose, row_step, column_step = ORIENTATION_TRANSFORMS[orientation]
@@ -126,6 +134,10 @@ class DecodedImage:
         """True if `alpha[..., 0]` is opacity. A TIFF's unspecified extra sample, such as a saved selection, is not."""
         extra_samples = self.encoder_options.get("extrasamples") or ()
         return bool(self.alpha.size) and tuple(extra_samples[:1]) != (_TIFF_UNSPECIFIED_SAMPLE,)
+
+    def get_opacity(self) -> np.ndarray | None:
+        """Return (H, W), or None if there is none, or it is all 0: some programs leave an unused alpha channel so."""
+        return self.alpha[..., 0] if self.has_transparency and self.alpha[..., 0].any() else None
 
     def replace_fields(self: ImageT, **changes: Any) -> ImageT:
         """Return a copy with the given fields replaced."""

@@ -12,6 +12,7 @@ from adllie_arch.errors import UserError
 from adllie_model.image_io.images import decode_image
 from adllie_model.image_io.photo import read_photo
 from adllie_model.image_io.raw.development import restore_clipped_noise
+from adllie_model.image_io.raw.hot_pixels import remove_hot_pixels
 from adllie_model.image_io.raw.sensor import read_sensor_image
 from adllie_model.srgb import apply_soft_gain, decode_srgb, encode_srgb
 from tests.image_io.dng import CAMERA_TO_SRGB, RGGB, X_TRANS, Tag, expose_sensor, to_integers, to_rationals, write_dng
@@ -265,3 +266,25 @@ def test_ignored_opcodes_and_rendering_tags_are_named(tmp_path):
     tags |= {Tag.ProfileToneCurve: (TiffTags.FLOAT, (0, 0, 0.5, 0.7, 1, 1)), 51125: to_rationals([0, 0, 1, 1])}
     with pytest.warns(UserWarning, match="its ProfileToneCurve, lens distortion correction, optional opcode 99;"):
         read_photo(write_dng(tmp_path / "a.dng", np.full((24, 24), 900), raw_tags=tags))
+
+
+@pytest.mark.parametrize("pattern", [RGGB, X_TRANS, None], ids=["Bayer", "X-Trans", "monochrome"])
+def test_hot_pixels_are_removed_and_stars_are_kept(tmp_path, pattern):
+    generator, scene = np.random.default_rng(0), np.full((200, 200), 0.01)
+    rows, columns = np.indices(scene.shape)
+    for row, column in 25 * np.argwhere(np.ones((7, 7))) + 20 + generator.uniform(-1, 1, (49, 2)):
+        scene += 0.3 * np.exp(-((rows - row) ** 2 + (columns - column) ** 2) / (2 * 0.6**2))
+    values = 512 + 15871 * scene if pattern is None else expose_sensor(scene[..., None].repeat(3, 2), pattern)
+    values = np.rint(values + generator.normal(0, 10, scene.shape))
+    is_hot = (
+        (rows % 25 == 7) & (columns % 25 == 8) & (np.minimum(rows, columns) > 25) & (np.maximum(rows, columns) < 180)
+    )
+    is_hot[57, 59] = is_hot[82, 60] = True  # beside another, of a different and the same Bayer color
+    path = write_dng(tmp_path / "a.dng", values + is_hot * generator.uniform(150, 9000, scene.shape), pattern=pattern)
+    remove_hot_pixels(sensor := read_sensor_image(path))
+    errors = np.abs(sensor.values - values)
+    assert (errors[is_hot] < 50).mean() > 0.93
+    assert not errors[scene > 0.02].any()
+    assert (errors[~is_hot] > 0).mean() < 1e-3
+    if pattern is not X_TRANS:  # LibRaw demosaics it only at larger sizes
+        assert read_linear(path)[is_hot].mean() < 0.03

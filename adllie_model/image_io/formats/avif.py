@@ -44,13 +44,13 @@ class _TypedExif(Image.Exif):
         return serialize_tags(self)
 
 
-def _encode_8_bits(image: DecodedImage) -> bytes:
+def _encode_8_bits(image: DecodedImage, quality: int) -> bytes:
     # Pillow moves the orientation into the container and serializes the other tags again, so they must be valid.
     tags = _TypedExif()
     tags.update(get_writable_entries(parse_tags(image.exif)))
     subsampling = "4:0:0" if image.pixels.shape[2] == 1 else "4:4:4"
     return encode_with_pillow(
-        image.replace_fields(exif=None), "AVIF", quality=_QUALITY, speed=_SPEED, subsampling=subsampling, exif=tags
+        image.replace_fields(exif=None), "AVIF", quality=quality, speed=_SPEED, subsampling=subsampling, exif=tags
     )
 
 
@@ -60,17 +60,17 @@ def _list_extent_offsets(content: bytes) -> range:
     return range(start + 6, start + 14 * int.from_bytes(content[start - 2 : start], "big"), 14)
 
 
-def _encode_16_bits(image: DecodedImage) -> bytes:
+def _encode_16_bits(image: DecodedImage, quality: int) -> bytes:
     """Encode 10 or 12 bits. imagecodecs writes no metadata, so its items replace those of a Pillow file of 1 pixel."""
     bit_depth = 12 if (image.stored_max_value or 0) > 1023 else 10
     pixels = image.pixels[..., [0, 0, 0, 1]] if image.pixels.shape[2] == 2 else image.pixels
     levels = np.rint(pixels * np.float32((2**bit_depth - 1) / 65535)).astype(np.uint16, order="C")
     coded = bytes(
-        imagecodecs.avif_encode(levels, _QUALITY, speed=_SPEED, bitspersample=bit_depth, pixelformat="444", matrix=6)
+        imagecodecs.avif_encode(levels, quality, speed=_SPEED, bitspersample=bit_depth, pixelformat="444", matrix=6)
     )
     extent_offsets, data_offset = _list_extent_offsets(coded), coded.index(b"mdat") - 4
     channel_count = 4 if len(extent_offsets) > 1 else min(pixels.shape[2], 3)  # libavif omits an opaque alpha
-    header = _encode_8_bits(image.replace_fields(pixels=np.zeros((1, 1, channel_count), np.uint8)))
+    header = _encode_8_bits(image.replace_fields(pixels=np.zeros((1, 1, channel_count), np.uint8)), quality)
     content = bytearray(re.sub(b"MA1[AB]", b"miaf", header[:48]) + header[48:])  # these brands exclude 12 bits
     for box in (re.compile(pattern, re.DOTALL) for pattern in _CODING_BOXES):
         for match, replacement in zip(box.finditer(header), box.findall(coded, 0, data_offset), strict=False):
@@ -82,7 +82,8 @@ def _encode_16_bits(image: DecodedImage) -> bytes:
 
 
 def write_avif(image: DecodedImage) -> bytes:
-    content = _encode_8_bits(image) if image.pixels.dtype == np.uint8 else _encode_16_bits(image)
+    encode_pixels = _encode_8_bits if image.pixels.dtype == np.uint8 else _encode_16_bits
+    content = encode_pixels(image, image.encoder_options.get("quality", _QUALITY))
     if image.color_codes:
         return _COLOR_CODES.sub(lambda _: struct.pack(">2H", *image.color_codes), content, count=1)
     return content

@@ -50,12 +50,11 @@ def write_heif(image: DecodedImage) -> bytes:
         size,
         image.pixels.tobytes(),
         file,
-        quality=_QUALITY,
         enc_params={"preset": "superfast"},
         tile_size=_TILE_SIZE if max(size) > _MAX_UNTILED_SIZE else 0,
         icc_profile=image.profile,
         exif=image.exif,
         xmp=image.xmp,
-        **image.encoder_options,
+        **{"quality": _QUALITY} | image.encoder_options,
     )
     return file.getvalue()

@@ -7,11 +7,11 @@ demosaics here, on values that are raised by a pedestal, and the other steps are
 import math
 from typing import Any, BinaryIO
 
-import imagecodecs
 import numpy as np
 from PIL import ExifTags
 
 from adllie_arch.errors import UserError
+from adllie_model.image_io.color import build_profile
 from adllie_model.image_io.pixels import (
     RAW_FORMAT,
     DecodedImage,
@@ -27,6 +27,7 @@ from adllie_model.image_io.raw.dng import (
     parse_opcodes,
     sum_tiles,
 )
+from adllie_model.image_io.raw.hot_pixels import remove_hot_pixels
 from adllie_model.image_io.raw.sensor import SensorImage, describe_sensor, normalize_gains, open_raw
 from adllie_model.image_io.raw.tags import RawTags, build_exif, build_xmp
 from adllie_model.srgb import apply_soft_gain, encode_srgb
@@ -45,7 +46,6 @@ _BASELINE_OFFSET_EV = 0.5  # so that an ordinary BaselineExposure, up to 0.5, gi
 _ORIENTATIONS = (1, 2, 4, 3, 5, 8, 6, 7)  # EXIF's value for each of LibRaw's `flip`
 _LINEAR_OUTPUT = {"output_bps": 16, "gamma": (1, 1), "no_auto_bright": True, "user_flip": 0}
 _DPI = (300, 300)  # a sensor has none, and this is the convention of raw converters
-_ICC_DATE_BYTES, _FIXED_ICC_DATE = slice(24, 36), b"\x07\xd0\0\1\0\1" + bytes(6)
 
 
 def _compute_quantile_and_density(zero_fraction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -171,6 +171,7 @@ def _develop_raw(raw: Any, tags: RawTags) -> tuple[np.ndarray, list[str]]:
     ignored = list_rendering_tags(tags) + parse_opcodes(tags, 1, None)[1]
     mosaic_maps, ignored_opcodes = parse_opcodes(tags, 2, size if is_plain else None)
     if is_plain:
+        remove_hot_pixels(sensor)
         black_level, scale = _balance_values(raw, restore_clipped_noise(sensor), mosaic_maps)
         pixels, matrix = _demosaic_values(raw), sensor.camera_to_srgb
     else:
@@ -193,13 +194,6 @@ def _develop_raw(raw: Any, tags: RawTags) -> tuple[np.ndarray, list[str]]:
     return srgb, ignored + ignored_opcodes + later_opcodes
 
 
-def _build_srgb_profile() -> bytes:
-    """Little CMS stamps the current time, which would make equal results differ."""
-    profile = bytearray(imagecodecs.cms_profile("srgb"))
-    profile[_ICC_DATE_BYTES] = _FIXED_ICC_DATE
-    return bytes(profile)
-
-
 def read_raw(file: BinaryIO) -> DecodedImage:
     """Return the upright developed image, with the metadata of the shot."""
     with open_raw(file) as (raw, tags):
@@ -209,7 +203,7 @@ def read_raw(file: BinaryIO) -> DecodedImage:
         return DecodedImage(
             apply_orientation(pixels, _ORIENTATIONS[flip % len(_ORIENTATIONS)]),
             "RGB" if is_color else "L",
-            profile=_build_srgb_profile() if is_color else None,
+            profile=build_profile() if is_color else None,
             exif=build_exif(raw, tags),
             xmp=build_xmp(tags),
             dpi=_DPI,

@@ -1,10 +1,9 @@
-"""The recipe of the packaged default model, which shares no template with the paper's."""
+"""The recipes of the packaged models `default` and `fast`, which share no template with the paper's."""
 
-DEFAULT_MODEL_TEMPLATE = """\
-# The model that `adllie enhance` uses: NightUNet+, which restores a photo at its own exposure. docs/results.md has its
-# scores and training photos. To fine-tune it, set path.pretrain_network_g to `default`.
+_TEMPLATE = """\
+{description}
 {notice}
-name: default
+name: {name}
 model_type: ADLLIEModel
 scale: 1
 num_gpu: auto
@@ -18,9 +17,9 @@ datasets:
     dataroot_gt: datasets/LOLv1/train/gt.lmdb
     hold_out: 24  # number of scenes to exclude
     match_exposure: true
-    weight: 0.3
+    weight: 0.2
     sources:  # `clean: ~` trains on the pairs alone
-      clean: {{dataroot_gt: datasets/clean, weight: 0.7}}  # any well-lit photos without visible noise
+      clean: {{dataroot_gt: datasets/clean, weight: 0.8}}  # any well-lit photos without visible noise
     gt_size: 192
     batch_size_per_gpu: 24
     num_worker_per_gpu: 4
@@ -33,7 +32,14 @@ datasets:
       shot: [3.0e-5, 1.0e-2]
       dark_scale: [0.02, 1.0]
       dark_shot: [1.0e-6, 3.0e-3]
-      scene: {{illumination: 0.8, mean_level: [6, 170], noise: 0.93, snr: [2, 30]}}
+      scene:
+        illumination: 0.8
+        mean_level: [6, 170]
+        noise: 0.93
+        snr: [2, 30]
+        raw: 0.3
+        chroma_blotches: 0.4
+        crushed_shadows: 0.25
       output: {{correlated_noise: 0.8, tone_curve: 0.4, quantization: 0.9, jpeg: 0.75, jpeg_quality: [60, 98]}}
   val:
     name: held_out
@@ -44,27 +50,22 @@ datasets:
     match_exposure: true
 
 network_g:
-  type: NightUNetPlus
-  widths: [32, 64, 128, 192]
-  blocks: [1, 2, 2, 2]
-  predictor: cells
+{network}
 
 path:
   pretrain_network_g: ~
   resume_state: ~
 
 train:
-  total_iter: 100000
-  optim_g: {{type: AdamW, lr: 7.0e-4, betas: [0.9, 0.98], weight_decay: 0.02}}
+  total_iter: {total_iter}
+  optim_g: {{type: AdamW, lr: {learning_rate}, betas: [0.9, 0.98], weight_decay: 0.02}}
   scheduler: {{type: TrueCosineAnnealingLR, eta_min: 5.0e-6}}  # over total_iter
   warmup_iter: 300
   grad_clip: 1.0
   ema_decay: 0.998
   fast: auto  # false: eager float32 on a GPU too
 
-  pixel_opt: {{type: RelativeLoss, loss_weight: 1.0}}
-  consist_opt: {{type: NoiseConsistencyLoss, loss_weight: 0.5, dark: true}}
-  metric_opt: {{type: AMDLoss, loss_weight: 0.02, network: vgg19, weights: ~, max_samples: 2}}  # or vgg16
+{losses}
 
 val:
   val_freq: 5000
@@ -78,3 +79,37 @@ logger:
   keep_checkpoints: ~  # all; or the newest N
   use_tb_logger: true
 """
+
+_MODELS = {
+    "default": {
+        "description": """\
+# The model that `adllie enhance` uses: NightUNet+, which restores a photo at its own exposure. docs/results.md has its
+# scores and training photos. To fine-tune it, set path.pretrain_network_g to `default`.""",
+        "network": """\
+  type: NightUNetPlus
+  widths: [32, 64, 128, 192]
+  blocks: [1, 2, 2, 2]
+  predictor: cells""",
+        "total_iter": 100000,
+        "learning_rate": "7.0e-4",
+        "losses": """\
+  pixel_opt: {type: RelativeLoss, loss_weight: 1.0, blotch_weight: 3}
+  consist_opt: {type: NoiseConsistencyLoss, loss_weight: 0.5, dark: true}
+  metric_opt: {type: AMDLoss, loss_weight: 0.02, network: vgg19, weights: ~, max_samples: 2}  # or vgg16""",
+    },
+    "fast": {
+        "description": "# The light model, `--weights fast`: a narrow NightUNet, distilled from `default`.",
+        "network": """\
+  type: NightUNet
+  widths: [16, 32, 48, 64]
+  blocks: [1, 1, 1, 1]""",
+        "total_iter": 100000,
+        "learning_rate": "1.5e-3",
+        "losses": "  pixel_opt: {type: DistillationLoss, teacher: default, blotch_weight: 3}",
+    },
+}
+
+
+def render_packaged_recipes(notice: str) -> dict[str, str]:
+    """Return the text of each option file, by its name."""
+    return {f"train_{name}.yml": _TEMPLATE.format(name=name, notice=notice, **keys) for name, keys in _MODELS.items()}

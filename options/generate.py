@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from default_model import DEFAULT_MODEL_TEMPLATE
+from default_model import render_packaged_recipes
 from recipes import (
     ABLATIONS,
     ALSO_TESTED_ON,
@@ -205,7 +205,7 @@ def render_run_files(run: Run, directory: str) -> dict[str, str]:
 
 def render_option_files() -> dict[str, str]:
     """Return the text of each file, by its path relative to this directory."""
-    files = {"train_default.yml": DEFAULT_MODEL_TEMPLATE.format(notice=GENERATED_NOTICE)}
+    files = render_packaged_recipes(GENERATED_NOTICE)
     for dataset, recipes in TRAINED_ON.items():
         for recipe in recipes:
             for variant in [PLAIN] if recipe.stage else [PLAIN, PLUS]:

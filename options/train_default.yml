@@ -15,9 +15,9 @@ datasets:
     dataroot_gt: datasets/LOLv1/train/gt.lmdb
     hold_out: 24  # number of scenes to exclude
     match_exposure: true
-    weight: 0.3
+    weight: 0.2
     sources:  # `clean: ~` trains on the pairs alone
-      clean: {dataroot_gt: datasets/clean, weight: 0.7}  # any well-lit photos without visible noise
+      clean: {dataroot_gt: datasets/clean, weight: 0.8}  # any well-lit photos without visible noise
     gt_size: 192
     batch_size_per_gpu: 24
     num_worker_per_gpu: 4
@@ -30,7 +30,14 @@ datasets:
       shot: [3.0e-5, 1.0e-2]
       dark_scale: [0.02, 1.0]
       dark_shot: [1.0e-6, 3.0e-3]
-      scene: {illumination: 0.8, mean_level: [6, 170], noise: 0.93, snr: [2, 30]}
+      scene:
+        illumination: 0.8
+        mean_level: [6, 170]
+        noise: 0.93
+        snr: [2, 30]
+        raw: 0.3
+        chroma_blotches: 0.4
+        crushed_shadows: 0.25
       output: {correlated_noise: 0.8, tone_curve: 0.4, quantization: 0.9, jpeg: 0.75, jpeg_quality: [60, 98]}
   val:
     name: held_out
@@ -59,7 +66,7 @@ train:
   ema_decay: 0.998
   fast: auto  # false: eager float32 on a GPU too
 
-  pixel_opt: {type: RelativeLoss, loss_weight: 1.0}
+  pixel_opt: {type: RelativeLoss, loss_weight: 1.0, blotch_weight: 3}
   consist_opt: {type: NoiseConsistencyLoss, loss_weight: 0.5, dark: true}
   metric_opt: {type: AMDLoss, loss_weight: 0.02, network: vgg19, weights: ~, max_samples: 2}  # or vgg16
 

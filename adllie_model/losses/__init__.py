@@ -6,6 +6,7 @@ from adllie_model.losses.contrast import CausalContrastLoss
 from adllie_model.losses.reconstruction import (
     AmplitudeLoss,
     ChromaLoss,
+    DistillationLoss,
     FFTLoss,
     PSNRLoss,
     RelativeLoss,
@@ -18,6 +19,7 @@ __all__ = [
     "AmplitudeLoss",
     "CausalContrastLoss",
     "ChromaLoss",
+    "DistillationLoss",
     "FFTLoss",
     "NoiseConsistencyLoss",
     "PSNRLoss",

@@ -14,6 +14,7 @@ from adllie_arch.errors import UserError
 from adllie_arch.exposure import TYPICAL_MEAN
 from adllie_arch.layers.basic import compute_luma, gaussian_blur
 from adllie_arch.layers.fft import rfft2, to_polar
+from adllie_arch.loading import load_network
 from adllie_arch.networks.night_unet import CELL_SIZE, compute_local_mean, compute_local_scale
 from adllie_arch.precision import float32
 from adllie_model.losses.vgg import VGGFeatures, VGGName, compute_feature_distance
@@ -137,17 +138,40 @@ class RelativeLoss(nn.Module):
     """log(1 + e / floor), where e is an image's RMS error after `compute_display_gain`.
 
     The gain gives shadows the weight that they have after tone mapping. The logarithm balances clean and noisy images.
+    `blotch_weight` adds the squared chroma error of 8 x 8 cells, which is conspicuous but has little energy.
     """
 
-    def __init__(self, loss_weight: NonNegative = 1.0, floor: Positive = 0.007) -> None:
+    def __init__(self, loss_weight: NonNegative = 1.0, floor: Positive = 0.007, blotch_weight: NonNegative = 0) -> None:
         super().__init__()
-        self.loss_weight, self.floor = float(loss_weight), float(floor)
+        self.loss_weight, self.floor, self.blotch_weight = float(loss_weight), float(floor), float(blotch_weight)
 
     @float32
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         difference = (output - target) * compute_display_gain(target)
-        errors = (difference.square().mean((1, 2, 3)) + 1e-8).sqrt()
+        cells = F.avg_pool2d(difference, CELL_SIZE, ceil_mode=True)
+        blotches = (cells - cells.mean(1, keepdim=True)).square().mean((1, 2, 3))
+        errors = (difference.square().mean((1, 2, 3)) + self.blotch_weight * blotches + 1e-8).sqrt()
         return self.loss_weight * torch.log1p(errors / self.floor).mean()
+
+
+class DistillationLoss(RelativeLoss):
+    """`RelativeLoss` against the output of the frozen network `teacher`, a checkpoint or a packaged model's name."""
+
+    batch_keys = ("lq",)
+
+    def __init__(
+        self, teacher: str, loss_weight: NonNegative = 1.0, floor: Positive = 0.007, blotch_weight: NonNegative = 0
+    ) -> None:
+        super().__init__(loss_weight, floor, blotch_weight)
+        self.teacher = load_network(teacher).requires_grad_(False)
+
+    def train(self, mode: bool = True) -> "DistillationLoss":
+        return super().train(False)
+
+    def forward(self, output: Tensor, target: Tensor, lq: Tensor) -> Tensor:  # type: ignore[override]
+        with torch.no_grad():
+            target = self.teacher(lq)
+        return super().forward(output, target)
 
 
 class PredictionLoss(nn.Module):

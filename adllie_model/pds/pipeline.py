@@ -74,6 +74,32 @@ def demosaic(raw: Tensor) -> Tensor:
     return torch.cat([_select_by_bayer_position(*plane) for plane in planes], 1)
 
 
+def _interpolate_along_axis(raw: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Return RGB whose green is interpolated along `axis` (2 or 3), and its local variation along that axis."""
+
+    def get_neighbours(planes: Tensor, distance: int) -> tuple[Tensor, Tensor]:
+        indices, last = torch.arange(raw.shape[axis], device=raw.device), raw.shape[axis] - 1
+        reflected = (indices - distance).abs(), last - (last - indices - distance).abs()
+        before, after = (planes.index_select(axis, index.clamp(0, last)) for index in reflected)
+        return before, after
+
+    before, after = get_neighbours(raw, 1)
+    green = (before + after + raw) / 2 - torch.add(*get_neighbours(raw, 2)) / 4
+    green = green.clamp(torch.minimum(before, after), torch.maximum(before, after))
+    green = _select_by_bayer_position(green, raw, raw, green)
+    image = green + demosaic(raw - green)
+    variation = torch.maximum(
+        *((image - neighbour).abs().sum(1, keepdim=True) for neighbour in get_neighbours(image, 1))
+    )
+    return image, F.avg_pool2d(variation, 3, 1, 1)
+
+
+def demosaic_adaptively(raw: Tensor) -> Tensor:
+    """Interpolate white-balanced values along edges, like AHD (Hirakawa and Parks, 2005): noise becomes a maze."""
+    (vertical, vertical_variation), (horizontal, variation) = (_interpolate_along_axis(raw, axis) for axis in (2, 3))
+    return torch.where(vertical_variation < variation, vertical, horizontal)
+
+
 def sample_sensor_noise(raw: Tensor, attack: Attack) -> Tensor:
     """Sample noise of variance k * raw + sigma^2 (Eq. 2)."""
     shot, read = attack.noise[:, :, None, None].split(1, 1)

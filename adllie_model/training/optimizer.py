@@ -1,4 +1,4 @@
-"""Builds any optimizer of `torch.optim` from its option block, and loads its saved state."""
+"""Builds SOAP or any optimizer of `torch.optim` from its option block, and loads its saved state."""
 
 import inspect
 import warnings
@@ -13,13 +13,14 @@ from torch.optim import Optimizer
 from adllie_arch.errors import UserError, summarize_error
 from adllie_model.options import NonNegative, look_up_entry, reject_unknown_keys, validate_value
 from adllie_model.runtime.acceleration import Tuning
+from adllie_model.training.soap import SOAP
 
 _KEY_PATH = "train.optim_g"
 _OPTIMIZERS: dict[str, Any] = {
     name: entry
     for name, entry in vars(torch.optim).items()
     if isinstance(entry, type) and issubclass(entry, Optimizer) and entry is not Optimizer
-}
+} | {"SOAP": SOAP}
 _UNSUPPORTED_REASONS = {
     "LBFGS": "it evaluates the loss several times in a step",
     "SparseAdam": "it takes only sparse gradients",
@@ -40,7 +41,7 @@ def _validate_keywords(optimizer_class: Any, keywords: Mapping[str, Any]) -> dic
 
 @dataclass(frozen=True, init=False)
 class OptimizerConfig:
-    """The `train.optim_g` block: a class of `torch.optim`, the base learning rate, and the class's own keywords."""
+    """The `train.optim_g` block: SOAP or a class of `torch.optim`, the base learning rate, and its keywords."""
 
     type: str
     lr: float

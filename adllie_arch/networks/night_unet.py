@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adllie_arch.backbone import Backbone, Outputs, Site, count_children
-from adllie_arch.cpu.patches import add_residual, in_patches
+from adllie_arch.cpu.patches import add_residual, apply_in_bands, in_patches
 from adllie_arch.cpu.winograd import use_winograd
 from adllie_arch.defence.plus import Plus
 from adllie_arch.errors import UserError
@@ -29,12 +29,26 @@ def compute_local_mean(image: Tensor) -> Tensor:
     coarse = F.avg_pool2d(image, CELL_SIZE)
     for _ in range(2):
         coarse = F.avg_pool2d(F.pad(coarse, (1, 1, 1, 1), mode="replicate"), 3, 1)
-    return F.interpolate(coarse, scale_factor=CELL_SIZE, mode="bilinear")
+    # Bilinear interpolation. On a CPU, blending whole rows is five times faster than interpolating both axes at once.
+    rows = F.interpolate(F.pad(coarse, (0, 0, 1, 1), mode="replicate"), scale_factor=(1, CELL_SIZE), mode="bilinear")
+    weights = (torch.arange(CELL_SIZE, device=image.device, dtype=rows.dtype)[:, None] + 0.5) / CELL_SIZE
+    blended = torch.lerp(rows[:, :, :-1, None], rows[:, :, 1:, None], weights)
+    return blended.flatten(2, 3)[:, :, CELL_SIZE // 2 : -CELL_SIZE // 2]
 
 
 def compute_local_scale(local_mean: Tensor) -> Tensor:
     """Return the (B, 1, H, W) positive brightness by which the network divides its input."""
     return local_mean.mean(1, keepdim=True).clamp_min(0) + _MIN_SCALE
+
+
+def _normalize_image(image: Tensor, mean: Tensor) -> Tensor:
+    """Return 16 channels at half resolution: the contrast of each 2 x 2 block, and its mean color and brightness."""
+    scale = compute_local_scale(mean)
+    contrast = F.pixel_unshuffle((image - mean) * (_CONTRAST_GAIN / scale), 2)
+    context = torch.cat([mean / scale - 1, scale.log() / 2 + 1], 1)
+    context = context[:, :, ::2] + context[:, :, 1::2]  # a quarter of avg_pool2d's time on a CPU
+    context = (context[..., ::2] + context[..., 1::2]) / 4
+    return torch.cat([contrast, context], 1).contiguous(memory_format=torch.channels_last)
 
 
 class ResidualBlock(nn.Sequential):
@@ -99,12 +113,6 @@ class NightUNet(Backbone):
         bottleneck = Site(f"downsamples.{len(decoder_sites) - 1}", self.widths[-1], bottleneck=True)
         return [bottleneck, *reversed(decoder_sites[:_DECODER_SITE_COUNT])]
 
-    def _embed_image(self, image: Tensor, mean: Tensor) -> Tensor:
-        scale = compute_local_scale(mean)
-        contrast = F.pixel_unshuffle(_CONTRAST_GAIN * (image - mean) / scale, 2)
-        context = F.avg_pool2d(torch.cat([mean / scale - 1, scale.log() / 2 + 1], 1), 2)
-        return self.head(torch.cat([contrast, context], 1).contiguous(memory_format=torch.channels_last))
-
     def _run_levels(self, features: Tensor) -> Tensor:
         skips = []
         for encoder, downsample in zip(self.encoders, self.downsamples, strict=False):
@@ -116,16 +124,16 @@ class NightUNet(Backbone):
             features = self.decoders[level](features)
         return features
 
-    def _add_correction(self, features: Tensor, image: Tensor, mean: Tensor) -> Tensor:
-        correction = F.pixel_shuffle(self.tail(features), 2)
-        result = image + compute_local_scale(mean) / _CONTRAST_GAIN * correction
+    def _add_correction(self, image: Tensor, mean: Tensor, correction: Tensor) -> Tensor:
+        result = image.addcmul(compute_local_scale(mean) / _CONTRAST_GAIN, F.pixel_shuffle(correction.contiguous(), 2))
         return result if self.training else torch.minimum(result, image.clamp_min(_MAX_RAISED_VALUE))
 
     def restore(self, image: Tensor) -> Outputs:
+        image = image.contiguous()  # operations on three interleaved channels are not vectorized
         mean = compute_local_mean(image)
         with use_winograd(image):
-            features = self._run_levels(in_patches(self._embed_image, image, mean, halo=2, multiple=2))
-        return {"image": in_patches(self._add_correction, features, image, mean, halo=1)}
+            features = self._run_levels(self.head(apply_in_bands(_normalize_image, image, mean, multiple=2)))
+        return {"image": apply_in_bands(self._add_correction, image, mean, self.tail(features), multiple=2)}
 
 
 class NightUNetPlus(Plus, NightUNet):

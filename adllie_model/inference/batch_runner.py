@@ -164,7 +164,7 @@ class BatchRunner:
 
         with disable_cudnn_benchmark(), use_precision(self.device):
             outputs = options.ensemble(run_view, inputs) if options.ensemble else run_view(inputs)
-            is_finite = start_download(outputs.isfinite().flatten(1).all(1))
+            is_finite = start_download(outputs.sum((1, 2, 3)).isfinite())  # 40 times faster than testing each value
         pixels: Any = [None] * len(items)
         if options.get_output_dtype:
             pixels = start_download(quantize_images(outputs, options.get_output_dtype(images[0]))).numpy()

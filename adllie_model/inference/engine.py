@@ -219,7 +219,7 @@ class Engine:
 
     def _run_array(self, conditioning: Outputs, pixels: np.ndarray) -> Tensor:
         output = self.network(self._upload_array(pixels), **conditioning)
-        check_finite(output.isfinite().all())
+        check_finite(output.sum().isfinite())
         return output
 
     def _choose_tile_pixels(self, image: np.ndarray) -> int | None:

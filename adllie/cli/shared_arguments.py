@@ -66,7 +66,7 @@ def add_weights_argument(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="W",
         help="a checkpoint (repeated for a multi-file network), hf:OWNER/REPO/FILE, or a packaged model: "
-        "default, lol, fourllie-plus-lolv1",
+        "default, fast, lol, fourllie-plus-lolv1",
     )
 
 

@@ -11,6 +11,7 @@ from adllie_arch.weights.published import PUBLISHED_WEIGHTS
 
 MODEL_NAMES = (  # each is NAME.pth in this directory; the comment names its recipe
     "default",  # options/train_default.yml
+    "fast",  # options/train_fast.yml
     "lol",  # options/train_lol.yml
     "fourllie-plus-lolv1",  # options/train_FourLLIE_plus_short.yml
 )

@@ -12,6 +12,7 @@ from adllie_model.image_io.images import to_array, to_tensor
 from adllie_model.options import build_from_options
 from adllie_model.pds import PDS, AttackParameters, OutputStage, Scene, compress_jpeg
 from adllie_model.pds.jpeg import compute_quantization_tables, split_luma_chroma
+from adllie_model.pds.pipeline import demosaic, demosaic_adaptively, mosaic
 from adllie_model.srgb import decode_srgb
 
 CAMERA = PDS(scene=Scene(illumination=0.8), output=OutputStage(0.6, 0.4, 0.85, 0.6))
@@ -91,6 +92,42 @@ def test_noise_is_inversely_proportional_to_snr():
         for snr in (20, 60)
     )
     assert ((low - gray).std() / (high - gray).std()).item() == pytest.approx(3, rel=0.02)
+
+
+@pytest.mark.parametrize("axis", [2, 3])
+def test_adaptive_demosaic_reproduces_gray_stripes(axis):
+    stripes = (
+        torch.rand(1, 1, 1, 12, generator=torch.Generator().manual_seed(0)).expand(1, 3, 12, 12).transpose(3, axis)
+    )
+    torch.testing.assert_close(demosaic_adaptively(mosaic(stripes)), stripes)
+    assert (demosaic(mosaic(stripes)) - stripes).abs().mean() > 0.05
+
+
+def test_raw_sample_skips_the_output_stage_and_has_no_fixed_bayer_phase():
+    gray = torch.full((32, 3, 32, 32), 0.4)
+    scene = Scene(raw=1, raw_snr=(10, 10), crushed_shadows=1)
+    noisy, target = synthesize_pairs(PDS(scene=scene, output=OutputStage(1, 1, 1, 1)), gray)
+    torch.testing.assert_close(target, gray)
+    assert (255 * noisy - (255 * noisy).round()).abs().mean() > 0.2
+    blue_variances = F.pixel_unshuffle((noisy - target)[:, 2:], 2).var((2, 3))
+    assert set(blue_variances.argmax(1).tolist()) == {0, 1, 2, 3}
+
+
+def test_blotches_are_smooth_chroma_noise():
+    gray = torch.full((8, 3, 64, 64), 0.3)
+    plain, blotched = (
+        decode_srgb(synthesize_pairs(PDS(scene=scene, output=OutputStage(quantization=0)), gray)[0])
+        for scene in (Scene(snr=(20, 20)), Scene(snr=(20, 20), chroma_blotches=1))
+    )
+    luma, chroma = split_luma_chroma(blotched - plain)
+    assert luma.std() < 0.01 * chroma.std() and compute_neighbor_correlation(chroma) > 0.9
+
+
+def test_crushed_shadows_clip_input_and_target_alike():
+    photos = torch.linspace(0, 1, 256).expand(8, 3, 2, 256)
+    noisy, target = synthesize_pairs(PDS(scene=Scene(noise=0, crushed_shadows=1)), photos)
+    torch.testing.assert_close(noisy, target, rtol=0, atol=0.51 / 255)
+    assert 3 < (target[:, 0, 0] == 0).sum(1).float().mean() < 16 and target[..., -1].min() > 0.999
 
 
 def test_highlights_have_less_noise_than_midtones():

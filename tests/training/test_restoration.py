@@ -7,11 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import default_collate
 
-from adllie_arch import NightUNetPlus
+from adllie_arch import NightUNetPlus, load_network
 from adllie_arch.errors import UserError
 from adllie_model.data.dataset import PDSPairedDataset
 from adllie_model.data.targets import match_exposure, sample_photo_crop
-from adllie_model.losses import NoiseConsistencyLoss, RelativeLoss
+from adllie_model.losses import DistillationLoss, NoiseConsistencyLoss, RelativeLoss
 from adllie_model.pds import AttackParameters
 from adllie_model.training.batch import BatchPlanner
 from adllie_model.training.objective import LossTerm, Objective
@@ -121,6 +121,23 @@ def test_relative_loss_is_similar_at_any_exposure():
     bright, dark = (RelativeLoss()(1.1 * scale * target, scale * target).item() for scale in (1, 0.2))
     assert dark == pytest.approx(bright, rel=0.1)
     assert RelativeLoss()(target, target) < 0.1 * bright
+
+
+def test_blotch_weight_penalizes_only_low_frequency_chroma():
+    target, tint = torch.full((1, 3, 16, 16), 0.4), torch.tensor([0.02, -0.04, 0.02])[:, None, None]
+    stripes = torch.tensor([1, -1]).repeat(8)
+    blotch, gray, grain = (
+        (RelativeLoss(blotch_weight=3)(target + error, target) / RelativeLoss()(target + error, target)).item()
+        for error in (tint, 0.03, tint * stripes)
+    )
+    assert blotch > 1.3 and (gray, grain) == pytest.approx((1, 1))
+
+
+def test_distillation_follows_a_frozen_teacher_and_not_the_reference():
+    noisy = 0.1 + 0.05 * torch.rand(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    loss = DistillationLoss("fast").train()
+    assert loss(load_network("fast")(noisy), noisy, lq=noisy) < 0.1 * loss(noisy, noisy, lq=noisy)
+    assert not loss.teacher.training and not any(parameter.requires_grad for parameter in loss.parameters())
 
 
 class OperatorRecorder(TorchDispatchMode):

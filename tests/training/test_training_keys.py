@@ -22,6 +22,7 @@ from adllie_model.training import step as step_module
 from adllie_model.training.batch import BatchPlanner
 from adllie_model.training.config import MixingConfig
 from adllie_model.training.objective import LossTerm, Objective
+from adllie_model.training.soap import SOAP
 from adllie_model.training.state import capture_state, restore_state
 from adllie_model.training.step import TrainingStep
 from tests.conftest import get_logged_values, load_checkpoint, write_options
@@ -32,6 +33,7 @@ OPTIMIZERS = [
     SGD,
     {"type": "RMSprop", "lr": 0.1, "centered": True, "momentum": 0.5},
     {"type": "AdamW", "lr": 0.1, "betas": [0.8, 0.9], "amsgrad": True},
+    {"type": "SOAP", "lr": 0.1, "basis_interval": 2},
     *(
         {"type": name, "lr": 0.1}
         for name in ("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adamax", "NAdam", "RAdam", "Rprop")
@@ -223,6 +225,24 @@ def test_frozen_entries_keep_their_values(patterns, frozen_prefixes):
 def test_invalid_key_is_reported(train, message):
     with pytest.raises(UserError, match=message):
         build_step(**train)
+
+
+def test_soap_fits_correlated_inputs_far_faster_than_adam():
+    generator = torch.Generator().manual_seed(0)
+    rotation = torch.linalg.qr(torch.randn(16, 16, generator=generator))[0]
+    inputs = torch.randn(200, 32, 16, generator=generator) * torch.logspace(0, -2, 16) @ rotation
+    expected = torch.randn(4, 16, generator=generator)
+
+    def measure_error(optimizer_class):
+        weight = torch.zeros_like(expected, requires_grad=True)
+        optimizer = optimizer_class([weight], lr=0.05, betas=(0.9, 0.9), weight_decay=0)
+        for batch in inputs:
+            optimizer.zero_grad()
+            (batch @ (weight - expected).T).square().mean().backward()
+            optimizer.step()
+        return (weight - expected).norm()
+
+    assert measure_error(SOAP) < 0.3 * measure_error(torch.optim.AdamW)
 
 
 def test_none_removes_a_keyword_of_another_optimizer():

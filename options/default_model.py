@@ -1,5 +1,7 @@
 """The recipes of the packaged models `default` and `fast`, which share no template with the paper's."""
 
+from dataclasses import asdict, dataclass, replace
+
 _TEMPLATE = """\
 {description}
 {notice}
@@ -20,8 +22,8 @@ datasets:
     weight: 0.2
     sources:  # `clean: ~` trains on the pairs alone
       clean: {{dataroot_gt: datasets/clean, weight: 0.8}}  # any well-lit photos without visible noise
-    gt_size: 192
-    batch_size_per_gpu: 24
+    gt_size: {crop_size}
+    batch_size_per_gpu: {batch_size}
     num_worker_per_gpu: 4
     use_hflip: true
     use_rot: true
@@ -53,16 +55,16 @@ network_g:
 {network}
 
 path:
-  pretrain_network_g: ~
+  pretrain_network_g: {initial_weights}
   resume_state: ~
 
 train:
   total_iter: {total_iter}
-  optim_g: {{type: AdamW, lr: {learning_rate}, betas: [0.9, 0.98], weight_decay: 0.02}}
+  optim_g: {optimizer}
   scheduler: {{type: TrueCosineAnnealingLR, eta_min: 5.0e-6}}  # over total_iter
-  warmup_iter: 300
+  warmup_iter: {warmup_iter}
   grad_clip: 1.0
-  ema_decay: 0.998
+  ema_decay: {ema_decay}
   fast: auto  # false: eager float32 on a GPU too
 
 {losses}
@@ -80,36 +82,69 @@ logger:
   use_tb_logger: true
 """
 
-_MODELS = {
-    "default": {
-        "description": """\
-# The model that `adllie enhance` uses: NightUNet+, which restores a photo at its own exposure. docs/results.md has its
-# scores and training photos. To fine-tune it, set path.pretrain_network_g to `default`.""",
-        "network": """\
-  type: NightUNetPlus
-  widths: [32, 64, 128, 192]
-  blocks: [1, 2, 2, 2]
-  predictor: cells""",
-        "total_iter": 100000,
-        "learning_rate": "7.0e-4",
-        "losses": """\
-  pixel_opt: {type: RelativeLoss, loss_weight: 1.0, blotch_weight: 3}
-  consist_opt: {type: NoiseConsistencyLoss, loss_weight: 0.5, dark: true}
-  metric_opt: {type: AMDLoss, loss_weight: 0.02, network: vgg19, weights: ~, max_samples: 2}  # or vgg16""",
-    },
-    "fast": {
-        "description": "# The light model, `--weights fast`: a narrow NightUNet, distilled from `default`.",
-        "network": """\
-  type: NightUNet
-  widths: [16, 32, 48, 64]
-  blocks: [1, 1, 1, 1]""",
-        "total_iter": 100000,
-        "learning_rate": "1.5e-3",
-        "losses": "  pixel_opt: {type: DistillationLoss, teacher: default, blotch_weight: 3}",
-    },
-}
+
+@dataclass(frozen=True)
+class _Stage:
+    """The fields of `_TEMPLATE`. The defaults suit a short run on a CPU."""
+
+    name: str
+    description: str
+    network: str
+    optimizer: str
+    losses: str = "  pixel_opt: {type: RelativeLoss, blotch_weight: 3}"
+    initial_weights: str = "~"
+    total_iter: int = 1500
+    crop_size: int = 96
+    batch_size: int = 12
+    warmup_iter: int = 50
+    ema_decay: float = 0.99
+
+
+_SOAP = "{{type: SOAP, lr: {:.1e}, betas: [0.95, 0.99], weight_decay: 0.01}}"
+_DEFAULT = _Stage(
+    "default",
+    """\
+# The default model, NightUNet+, from scratch on a GPU. train_default_last_stage.yml made the packaged weights.
+# To fine-tune them, set path.pretrain_network_g to `default`.""",
+    "  type: NightUNetPlus\n  widths: [32, 64, 128, 192]\n  blocks: [1, 2, 2, 2]\n  predictor: cells",
+    "{type: AdamW, lr: 7.0e-4, betas: [0.9, 0.98], weight_decay: 0.02}",
+    f"""{_Stage.losses}
+  consist_opt: {{type: NoiseConsistencyLoss, loss_weight: 0.5, dark: true}}
+  metric_opt: {{type: AMDLoss, loss_weight: 0.02, network: vgg19, weights: ~, max_samples: 2}}  # or vgg16""",
+    total_iter=100000,
+    crop_size=192,
+    batch_size=24,
+    warmup_iter=300,
+    ema_decay=0.998,
+)
+_DEFAULT_LAST_STAGE = _Stage(
+    "default_last_stage",
+    """\
+# The run that made the packaged model `default`, from the weights of version 0.3:
+#     git show 5e32d58:adllie/weights/default.pth > default-0.3.pth""",
+    _DEFAULT.network,
+    _SOAP.format(4e-4),
+    f"  freeze: [defence.predictor, defence.blocks.0]\n{_Stage.losses}",
+    initial_weights="default-0.3.pth",
+)
+_FAST_FIRST_STAGE = _Stage(
+    "fast_first_stage",
+    "# The initial weights of train_fast.yml. Without a teacher, a step takes half of the time.",
+    "  type: NightUNet\n  widths: [16, 32, 48, 64]\n  blocks: [1, 1, 1, 1]",
+    _SOAP.format(3e-3),
+)
+_FAST = replace(
+    _FAST_FIRST_STAGE,
+    name="fast",
+    description="# The run that distilled the packaged model `fast`. It follows train_fast_first_stage.yml.",
+    optimizer=_SOAP.format(2.5e-3),
+    losses="  pixel_opt: {type: DistillationLoss, teacher: default, blotch_weight: 3}",
+    initial_weights="experiments/fast_first_stage/models/net_g_latest.pth",
+    total_iter=2200,
+)
 
 
 def render_packaged_recipes(notice: str) -> dict[str, str]:
     """Return the text of each option file, by its name."""
-    return {f"train_{name}.yml": _TEMPLATE.format(name=name, notice=notice, **keys) for name, keys in _MODELS.items()}
+    stages = _DEFAULT, _DEFAULT_LAST_STAGE, _FAST_FIRST_STAGE, _FAST
+    return {f"train_{stage.name}.yml": _TEMPLATE.format(notice=notice, **asdict(stage)) for stage in stages}

@@ -1,5 +1,5 @@
-# The model that `adllie enhance` uses: NightUNet+, which restores a photo at its own exposure. docs/results.md has its
-# scores and training photos. To fine-tune it, set path.pretrain_network_g to `default`.
+# The default model, NightUNet+, from scratch on a GPU. train_default_last_stage.yml made the packaged weights.
+# To fine-tune them, set path.pretrain_network_g to `default`.
 # Written by generate.py: copy it before you edit it.
 name: default
 model_type: ADLLIEModel
@@ -66,7 +66,7 @@ train:
   ema_decay: 0.998
   fast: auto  # false: eager float32 on a GPU too
 
-  pixel_opt: {type: RelativeLoss, loss_weight: 1.0, blotch_weight: 3}
+  pixel_opt: {type: RelativeLoss, blotch_weight: 3}
   consist_opt: {type: NoiseConsistencyLoss, loss_weight: 0.5, dark: true}
   metric_opt: {type: AMDLoss, loss_weight: 0.02, network: vgg19, weights: ~, max_samples: 2}  # or vgg16
 

@@ -1,4 +1,4 @@
-# The light model, `--weights fast`: a narrow NightUNet, distilled from `default`.
+# The run that distilled the packaged model `fast`. It follows train_fast_first_stage.yml.
 # Written by generate.py: copy it before you edit it.
 name: fast
 model_type: ADLLIEModel
@@ -17,8 +17,8 @@ datasets:
     weight: 0.2
     sources:  # `clean: ~` trains on the pairs alone
       clean: {dataroot_gt: datasets/clean, weight: 0.8}  # any well-lit photos without visible noise
-    gt_size: 192
-    batch_size_per_gpu: 24
+    gt_size: 96
+    batch_size_per_gpu: 12
     num_worker_per_gpu: 4
     use_hflip: true
     use_rot: true
@@ -52,16 +52,16 @@ network_g:
   blocks: [1, 1, 1, 1]
 
 path:
-  pretrain_network_g: ~
+  pretrain_network_g: experiments/fast_first_stage/models/net_g_latest.pth
   resume_state: ~
 
 train:
-  total_iter: 100000
-  optim_g: {type: AdamW, lr: 1.5e-3, betas: [0.9, 0.98], weight_decay: 0.02}
+  total_iter: 2200
+  optim_g: {type: SOAP, lr: 2.5e-03, betas: [0.95, 0.99], weight_decay: 0.01}
   scheduler: {type: TrueCosineAnnealingLR, eta_min: 5.0e-6}  # over total_iter
-  warmup_iter: 300
+  warmup_iter: 50
   grad_clip: 1.0
-  ema_decay: 0.998
+  ema_decay: 0.99
   fast: auto  # false: eager float32 on a GPU too
 
   pixel_opt: {type: DistillationLoss, teacher: default, blotch_weight: 3}

@@ -29,7 +29,15 @@ RESTORATION_PDS = PDS(
     shot=(3e-5, 1e-2),
     dark_scale=(0.02, 1.0),
     dark_shot=(1e-6, 3e-3),
-    scene=Scene(illumination=0.8, mean_level=(6, 170), noise=0.93, snr=(2, 30)),
+    scene=Scene(
+        illumination=0.8,
+        mean_level=(6, 170),
+        noise=0.93,
+        snr=(2, 30),
+        raw=0.3,
+        chroma_blotches=0.4,
+        crushed_shadows=0.25,
+    ),
     output=OutputStage(correlated_noise=0.8, tone_curve=0.4, quantization=0.9, jpeg=0.75, jpeg_quality=(60, 98)),
 )
 

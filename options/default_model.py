@@ -91,7 +91,7 @@ class _Stage:
     description: str
     network: str
     optimizer: str
-    losses: str = "  pixel_opt: {type: RelativeLoss, blotch_weight: 3}"
+    losses: str = "  pixel_opt: {type: RelativeLoss, loss_weight: 1.0, blotch_weight: 3}"
     initial_weights: str = "~"
     total_iter: int = 1500
     crop_size: int = 96
@@ -138,7 +138,7 @@ _FAST = replace(
     name="fast",
     description="# The run that distilled the packaged model `fast`. It follows train_fast_first_stage.yml.",
     optimizer=_SOAP.format(2.5e-3),
-    losses="  pixel_opt: {type: DistillationLoss, teacher: default, blotch_weight: 3}",
+    losses="  pixel_opt: {type: DistillationLoss, teacher: default, loss_weight: 1.0, blotch_weight: 3}",
     initial_weights="experiments/fast_first_stage/models/net_g_latest.pth",
     total_iter=2200,
 )

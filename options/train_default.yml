@@ -66,7 +66,7 @@ train:
   ema_decay: 0.998
   fast: auto  # false: eager float32 on a GPU too
 
-  pixel_opt: {type: RelativeLoss, blotch_weight: 3}
+  pixel_opt: {type: RelativeLoss, loss_weight: 1.0, blotch_weight: 3}
   consist_opt: {type: NoiseConsistencyLoss, loss_weight: 0.5, dark: true}
   metric_opt: {type: AMDLoss, loss_weight: 0.02, network: vgg19, weights: ~, max_samples: 2}  # or vgg16
 

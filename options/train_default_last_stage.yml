@@ -67,7 +67,7 @@ train:
   fast: auto  # false: eager float32 on a GPU too
 
   freeze: [defence.predictor, defence.blocks.0]
-  pixel_opt: {type: RelativeLoss, blotch_weight: 3}
+  pixel_opt: {type: RelativeLoss, loss_weight: 1.0, blotch_weight: 3}
 
 val:
   val_freq: 5000

@@ -64,7 +64,7 @@ train:
   ema_decay: 0.99
   fast: auto  # false: eager float32 on a GPU too
 
-  pixel_opt: {type: DistillationLoss, teacher: default, blotch_weight: 3}
+  pixel_opt: {type: DistillationLoss, teacher: default, loss_weight: 1.0, blotch_weight: 3}
 
 val:
   val_freq: 5000

@@ -15,7 +15,7 @@ from tests.experiments.small_networks import SMALL_NETWORK_OPTIONS, thin_vgg  # 
 
 OPTIONS = ROOT / "options"
 FILES = sorted(path.relative_to(OPTIONS) for path in OPTIONS.rglob("*.yml"))
-EARLY_STAGES = ("train_FDN_lpnet.yml", "train_FDN_mar.yml")
+EARLY_STAGES = ("train_FDN_lpnet.yml", "train_FDN_mar.yml", "train_fast_first_stage.yml")
 FINAL_STAGES = [file for file in FILES if file.name.startswith("train_") and file.name not in EARLY_STAGES]
 DATASET_NAMES = ("LOLv1", "LOLv2-real", "LOLv2-syn", "LOLBlur", "RealLOLBlur", "GoPro", "SID", "LSRW")
 
@@ -33,6 +33,8 @@ def load_small_options(file):
     opt["network_g"].update(SMALL_NETWORK_OPTIONS.get(opt["network_g"]["type"].removesuffix("Plus"), {}))
     for dataset in opt["datasets"].values():
         dataset["hold_out"] = 0
+    if opt["name"] == "default_last_stage":  # its initial weights are in the git history
+        opt["path"]["pretrain_network_g"] = None
     if "train" in opt:
         dataset = opt["datasets"]["train"]
         dataset.update(gt_size=dataset["gt_size"] and 32, batch_size_per_gpu=2, num_worker_per_gpu=0)
@@ -48,7 +50,7 @@ def get_recipe_files(final_stage):
         final_stage.with_name(f"test_{stem}.yml"),
         Path(f"RealLOLBlur/test_{stem}_{final_stage.parent.name or 'LOLv1'}.yml"),
     )
-    stages = [final_stage.with_name(stage) for stage in EARLY_STAGES if stem.startswith("FDN")]
+    stages = [final_stage.with_name(stage) for stage in EARLY_STAGES if stage.split("_")[1] == stem.split("_")[0]]
     return [*stages, final_stage], [test for test in tests if test in FILES]
 
 

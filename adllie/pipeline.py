@@ -19,7 +19,6 @@ from adllie_arch.tone_mapping import ToneControls
 from adllie_model.image_io.color import apply_visible_edit, get_intermediate_dtype, to_visible_srgb
 from adllie_model.image_io.metadata import strip_metadata
 from adllie_model.image_io.pixels import (
-    RAW_FORMAT,
     DecodedImage,
     ImageT,
     from_unit_range,
@@ -35,6 +34,9 @@ from adllie_model.srgb import apply_soft_gain, decode_srgb, encode_srgb
 
 _CPU, _UINT16, _FLOAT32 = torch.device("cpu"), np.dtype(np.uint16), np.dtype(np.float32)
 _RESIDUAL_GAIN = 3  # the part of the automatic gain, on sRGB values, that the input gain leaves to the tone mapping
+# The camera curve of raw files, fitted by eye to Nikon's and Canon's previews. The pivot is the value that it keeps.
+_CURVE_TOE, _CURVE_SLOPE, _CURVE_PIVOT = 8 / 255, 1.45, 0.35
+_RAW_LOG_GAIN_WEIGHTS = (0.7, 0.3)  # of the global and the shadow gain; in full, they would undo that curve
 _CPU_STRIP_PIXELS = 2**16  # fits in the cache
 _GPU_STRIP_PIXELS = 2**22  # amortizes the kernel launches, in about 0.4 GB
 
@@ -46,10 +48,28 @@ def sample_pixels(pixels: Any) -> Any:
     return pixels[np.ix_(*(tone_mapping.compute_sample_indices(side).numpy() for side in pixels.shape[:2]))]
 
 
-def _measure_exposure(srgb: np.ndarray) -> Tensor:
+def _apply_camera_curve(image: Tensor) -> Tensor:
+    """Give a (B, 3, H, W) development the black and contrast of a camera's JPEG, which the tone mapping expects.
+
+    Without a toe, the gain would turn flare, dark current and the network's residual errors into a colored veil.
+    """
+    squared_level = image.mean(1, keepdim=True).square()
+    image = (image * (squared_level * (1 + _CURVE_TOE**2) / (squared_level + _CURVE_TOE**2))).clamp(0, 1)
+    return (_CURVE_SLOPE * image.logit() + (1 - _CURVE_SLOPE) * math.log(_CURVE_PIVOT / (1 - _CURVE_PIVOT))).sigmoid()
+
+
+def _estimate_exposure(thumbnail: Tensor, has_camera_curve: bool) -> Tensor:
+    exposure = tone_mapping.estimate_exposure(thumbnail)
+    for index, weight in enumerate(_RAW_LOG_GAIN_WEIGHTS if has_camera_curve else ()):
+        exposure[:, index] *= weight
+    return exposure
+
+
+def _measure_exposure(srgb: np.ndarray, needs_camera_curve: bool = False) -> Tensor:
     with use_precision(_CPU):
-        thumbnail = tone_mapping.compute_thumbnail(upload_images([sample_pixels(srgb)], _CPU))
-        return tone_mapping.estimate_exposure(thumbnail)
+        samples = upload_images([sample_pixels(srgb)], _CPU)
+        samples = _apply_camera_curve(samples) if needs_camera_curve else samples
+        return _estimate_exposure(tone_mapping.compute_thumbnail(samples), needs_camera_curve)
 
 
 def measure_input_gain(photo: DecodedImage) -> float:
@@ -58,7 +78,7 @@ def measure_input_gain(photo: DecodedImage) -> float:
     The network and the tone mapping are made for 8-bit photos, whose lowest levels are mostly rounding error and
     compression artifacts. They would smooth away the detail and color that a raw file has there.
     """
-    if photo.format != RAW_FORMAT:
+    if not photo.is_raw:
         return 1.0
     samples = sample_pixels(to_visible_srgb(photo))
     srgb_gain = math.exp(_measure_exposure(samples)[0, 0]) / _RESIDUAL_GAIN
@@ -131,7 +151,8 @@ class Pipeline:
         self._locked_gain = self._locked_exposure = None
         if reference is not None:
             self._locked_gain = measure_input_gain(reference)
-            self._locked_exposure = _measure_exposure(_apply_input_gain(to_visible_srgb(reference), self._locked_gain))
+            srgb = _apply_input_gain(to_visible_srgb(reference), self._locked_gain)
+            self._locked_exposure = _measure_exposure(srgb, reference.is_raw)
 
     def prepare_input(self, photo: DecodedImage) -> tuple[np.ndarray, np.ndarray]:
         """Return the photo's sRGB pixels before the input gain, for `blend_result`, and after it."""
@@ -145,13 +166,14 @@ class Pipeline:
         image_count: int,
         progress_callback: ProgressCallback = ignore_progress,
         get_frame_weight: Callable[[Item], float] | None = None,
+        is_raw: Callable[[Item], bool] = lambda item: False,
     ) -> Iterator[tuple[Item, np.ndarray | UserError]]:
         """Restore and tone-map each input, as `Engine.restore_arrays` describes. A video's exposure is averaged too."""
 
         def finish_output(entry: tuple[Item, np.ndarray], output: Image | UserError) -> tuple[Item, Any]:
             if isinstance(output, UserError) or not self.options.strength:
                 return entry[0], output
-            return entry[0], self._tone_map(entry[1], output, smoother, entry)
+            return entry[0], self._tone_map(entry[1], output, is_raw(entry[0]), smoother, entry)
 
         get_weight = (lambda entry: get_frame_weight(entry[0])) if get_frame_weight else None
         smoother, entries = Smoother(get_weight), (((item, image), image) for item, image in inputs)
@@ -175,10 +197,12 @@ class Pipeline:
         if self.options.strength:
             gain = self._locked_gain or restored_gain
             noisy, restored = _apply_input_gain(srgb, gain), _apply_input_gain(restored, gain / restored_gain)
-            restored = self._tone_map(noisy, restored, Smoother())
+            restored = self._tone_map(noisy, restored, photo.is_raw, Smoother())
         return self.blend_result(photo, srgb, restored)
 
-    def _tone_map(self, noisy: np.ndarray, restored: Image, smoother: Smoother, item: Any = None) -> np.ndarray:
+    def _tone_map(
+        self, noisy: np.ndarray, restored: Image, is_raw: bool, smoother: Smoother, item: Any = None
+    ) -> np.ndarray:
         """Mix `restored` with `noisy` by `denoise`, and tone-map it. Only one strip at a time is converted to float."""
         device, options, (height, width) = self._device, self.options, noisy.shape[:2]
         # An 8-bit result that is blended needs more precision.
@@ -190,7 +214,7 @@ class Pipeline:
             values = part.permute(2, 0, 1)[None].clamp(0, 1) if torch.is_tensor(part) else upload_images([part], device)
             if options.denoise != 1:
                 values.lerp_(upload_images([select(noisy)], device).to(values.dtype), 1 - options.denoise)
-            return values.contiguous()
+            return _apply_camera_curve(values.contiguous()) if is_raw else values.contiguous()
 
         def map_strip(top: int) -> None:
             strip = upload_mix(lambda pixels: pixels[top : top + row_count])
@@ -204,7 +228,7 @@ class Pipeline:
                 return _to_array(restored, dtype)
             thumbnail = tone_mapping.compute_thumbnail(upload_mix(sample_pixels))
             if self._locked_exposure is None:
-                statistics = {"exposure": tone_mapping.estimate_exposure(thumbnail)}
+                statistics = {"exposure": _estimate_exposure(thumbnail, is_raw)}
                 exposure = smoother.smooth_statistics([item], statistics)["exposure"]
             else:
                 exposure = upload_tensor(self._locked_exposure, device)

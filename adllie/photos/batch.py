@@ -121,6 +121,8 @@ def enhance_files(
         prefetch_items(read_input, jobs, choose_reader_pool(engine.device), _count_input_pixels) as loaded_inputs,
         WriteQueue(choose_writer_pool(engine.device)) as write_queue,
     ):
-        for item, enhanced in pipeline.enhance_arrays(engine, iterate_network_inputs(), len(jobs), progress_callback):
+        for item, enhanced in pipeline.enhance_arrays(
+            engine, iterate_network_inputs(), len(jobs), progress_callback, is_raw=lambda item: item[1].photo.is_raw
+        ):
             submit_job(_write_outputs, *item, pipeline, encoding, enhanced)
             del item, enhanced  # or they would stay in memory while the next photo is enhanced

@@ -221,9 +221,10 @@ def enhance(
     with _open_engine(weights, device, memory) as engine:
         pipeline = Pipeline(enhance_options, engine.network.needs_tone_mapping, engine.device, reference)
         inputs = (((index, srgb), noisy) for index, (srgb, noisy) in enumerate(map(pipeline.prepare_input, photos)))
+        results = pipeline.enhance_arrays(engine, inputs, len(photos), is_raw=lambda item: photos[item[0]].is_raw)
         return build_result(
             pipeline.blend_result(photos[index], srgb, _check_result(enhanced, index, len(photos)))
-            for (index, srgb), enhanced in pipeline.enhance_arrays(engine, inputs, len(photos))
+            for (index, srgb), enhanced in results
         )
 
 

@@ -14,7 +14,7 @@ from adllie_arch.errors import UserError
 from adllie_model.files import open_atomic, remove_partial_files
 from adllie_model.image_io.discovery import COMPARISON_SUFFIX, list_files
 from adllie_model.image_io.photo import RAW_SUFFIXES, SUFFIXES, is_raw_path
-from adllie_model.image_io.pixels import RAW_FORMAT, DecodedImage
+from adllie_model.image_io.pixels import DecodedImage
 
 # Image formats that are reported when skipped. Other files are ignored silently.
 _UNSUPPORTED_SUFFIXES = {*RAW_SUFFIXES, ".exr", ".gif", ".jp2", ".jxl", ".psd"}
@@ -118,7 +118,7 @@ def get_output_name(name: str, suffix: str | None = None) -> str:
 
 def can_copy_source(source: Path, output: Path, photo: DecodedImage, options: EnhanceOptions) -> bool:
     """Return True if the result is the source's own content, which encoding again would change in a JPEG."""
-    is_changed = options.strength or options.strip_metadata or photo.format == RAW_FORMAT
+    is_changed = options.strength or options.strip_metadata or photo.is_raw
     return not is_changed and output.suffix == source.suffix
 
 

@@ -135,6 +135,11 @@ class DecodedImage:
         extra_samples = self.encoder_options.get("extrasamples") or ()
         return bool(self.alpha.size) and tuple(extra_samples[:1]) != (_TIFF_UNSPECIFIED_SAMPLE,)
 
+    @property
+    def is_raw(self) -> bool:
+        """True if the pixels are the development of a raw file, which has no tone curve."""
+        return self.format == RAW_FORMAT
+
     def get_opacity(self) -> np.ndarray | None:
         """Return (H, W), or None if there is none, or it is all 0: some programs leave an unused alpha channel so."""
         return self.alpha[..., 0] if self.has_transparency and self.alpha[..., 0].any() else None

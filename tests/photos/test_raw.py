@@ -61,6 +61,24 @@ def test_very_dark_shot_gives_the_colors_of_a_brighter_one(tmp_path):
     assert np.abs(dark / 257 - bright / 257).mean() < 4
 
 
+def test_night_sky_is_black_and_the_subject_is_brightened(tmp_path):
+    scene = np.full((96, 128, 3), 0.02)
+    scene[:48] = 0
+    dark_current = 8  # equal in all channels, so the white balance makes it magenta
+    photo = read_photo(write_dng(tmp_path / "a.dng", expose_sensor(scene) + dark_current))
+    result = adllie.enhance(photo, denoise=0).pixels / 257
+    assert result[:40].max() < 4 < photo.pixels[:40, :, 0].min() / 257
+    assert result[56:].mean() > 1.2 * photo.pixels[56:].mean() / 257
+
+
+def test_camera_curve_is_monotonic_and_keeps_black_white_and_grey(tmp_path):
+    ramp = np.linspace(0, 65535, 4096).astype(np.uint16)
+    photo = adllie.Photo(np.tile(ramp[:, None], (8, 1, 3)), format="raw")
+    result = adllie.enhance(photo, denoise=0, shadows=0).pixels[4].astype(int)
+    assert (np.diff(result, axis=0) >= 0).all()
+    assert (result[0].max(), result[-1].min(), np.ptp(result, axis=1).max()) == (0, 65535, 0)
+
+
 def test_input_gain_applies_to_very_dark_raw_files_only(tmp_path):
     dark, normal = (read_photo(write_shot(tmp_path / "a.dng", exposure)) for exposure in (0.003, 0.2))
     assert measure_input_gain(dark) > 3
@@ -71,13 +89,11 @@ def test_input_gain_applies_to_very_dark_raw_files_only(tmp_path):
 
 def test_locked_exposure_keeps_the_brightness_ratio(tmp_path):
     paths = [write_shot(tmp_path / f"in/{index}.dng", exposure) for index, exposure in enumerate((0.004, 0.002))]
-    read_photo(paths[1]).save(developed_path := tmp_path / "in/2.tif")
     run_cli("enhance", tmp_path / "in", "-o", tmp_path / "out", "--lock-exposure", "--denoise", 0)
-    results = [read_photo(tmp_path / "out" / name).pixels for name in ("0.dng.tif", "1.dng.tif", "2.tif")]
+    results = [read_photo(tmp_path / "out" / name).pixels for name in ("0.dng.tif", "1.dng.tif")]
     np.testing.assert_array_equal(results[0], adllie.enhance(paths[0], denoise=0))
-    np.testing.assert_array_equal(results[1], results[2])
     assert results[1].mean() < 0.85 * results[0].mean()
-    rendered = adllie.restore([*paths, developed_path]).render(lock_exposure=True, denoise=0)
+    rendered = adllie.restore(paths).render(lock_exposure=True, denoise=0)
     np.testing.assert_array_equal(rendered, results)
     locked = adllie.restore(paths).render(lock_exposure=True)[1]
     assert np.abs(locked.pixels / 257 - results[1] / 257).mean() < 3

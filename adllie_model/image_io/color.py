@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 
 import imagecodecs
 import numpy as np
@@ -19,6 +20,8 @@ from adllie_model.image_io.pixels import (
 from adllie_model.srgb import decode_srgb
 
 _CMS_COLOR_SPACES = {"L": "gray", "RGB": "rgb", "CMYK": "cmyk"}
+_ColorSpace = tuple[ColorMode, bytes]  # with an ICC profile
+_UINT16, _MAX_TABLE_ERROR = np.dtype(np.uint16), 0.1 / 255
 _EPSILON = np.float32(1e-6)
 # ITU-T H.273's transfer functions that are far from sRGB's. The others are gammas of about 2.2.
 _HDR_TRANSFERS, _OTHER_TRANSFERS = {16: "HDR (PQ)", 18: "HDR (HLG)"}, {8: "linear", 9: "log", 10: "log"}
@@ -29,6 +32,7 @@ WIDE_PRIMARIES = {9: (0.708, 0.292, 0.17, 0.797, 0.131, 0.046), 12: (0.68, 0.32,
 _D65 = (0.3127, 0.329)
 
 
+@functools.cache
 def build_profile(primaries: tuple[float, ...] | None = None) -> bytes:
     """Return the ICC profile of sRGB, or of its curve and white point with other `primaries`."""
     curve = decode_srgb(np.linspace(0, 1, 1024)).astype(np.float32)
@@ -47,9 +51,7 @@ def check_transfer(image: DecodedImage) -> None:
             raise UserError(f"its transfer function is {name}, which is not supported; export it as standard sRGB")
 
 
-def _transform_colors(
-    values: np.ndarray, source: tuple[ColorMode, bytes], target: tuple[ColorMode, bytes]
-) -> np.ndarray:
+def _transform_colors(values: np.ndarray, source: _ColorSpace, target: _ColorSpace) -> np.ndarray:
     """Transform in float, as Little CMS's integer tables are imprecise near black. Its CMYK range is [0, 100]."""
     values = values * 100 if source[0] == "CMYK" else values
     result = imagecodecs.cms_transform(
@@ -65,9 +67,36 @@ def _transform_colors(
     return np.atleast_3d(result / 100 if target[0] == "CMYK" else result)
 
 
+@functools.lru_cache(8)
+def _build_transform(source: _ColorSpace, target: _ColorSpace) -> Callable[[np.ndarray], np.ndarray]:
+    """Return two lookup tables around a matrix if that equals Little CMS's transform, which takes 8 times as long.
+
+    It does for Display P3, Adobe RGB and most other profiles of photos.
+    """
+    exact_transform = functools.partial(_transform_colors, source=source, target=target)
+    if source[0] != "RGB" or target[0] != "RGB":
+        return exact_transform
+    linear: _ColorSpace = "RGB", imagecodecs.cms_profile("rgb", whitepoint=_D65, primaries=WIDE_PRIMARIES[9], gamma=1)
+    ramp = np.linspace(0, 1, 2**16, dtype=np.float32)[None, :, None].repeat(3, 2)
+    decoding_table = _transform_colors(ramp, source, linear)[0, :, 1].copy()
+    encoding_table = _transform_colors(ramp * ramp, linear, target)[0, :, 1].copy()  # finer near black
+    source_primaries, target_primaries = (
+        _transform_colors(np.eye(3, dtype=np.float32)[None], space, linear)[0] for space in (source, target)
+    )
+    matrix = source_primaries @ np.linalg.pinv(target_primaries)
+
+    def transform_with_tables(values: np.ndarray) -> np.ndarray:
+        mixed = decoding_table.take(from_unit_range(values, _UINT16)) @ matrix
+        return encoding_table.take(from_unit_range(np.sqrt(mixed.clip(0, 1, out=mixed), out=mixed), _UINT16))
+
+    samples = np.random.default_rng(0).integers(0, 256, (32, 32, 3)).astype(np.float32) / 255
+    error = np.abs(transform_with_tables(samples) - exact_transform(samples).clip(0, 1)).max()
+    return transform_with_tables if error < _MAX_TABLE_ERROR else exact_transform
+
+
 def _convert_to_srgb(values: np.ndarray, color_mode: ColorMode, profile: bytes | None) -> np.ndarray:
     if profile:
-        return _transform_colors(values, (color_mode, profile), ("RGB", imagecodecs.cms_profile("srgb")))
+        return _build_transform((color_mode, profile), ("RGB", build_profile()))(values)
     if color_mode == "CMYK":
         return (1 - values[..., :3]) * (1 - values[..., 3:])
     return np.broadcast_to(values, (*values.shape[:2], 3))
@@ -75,7 +104,7 @@ def _convert_to_srgb(values: np.ndarray, color_mode: ColorMode, profile: bytes |
 
 def _convert_from_srgb(srgb: np.ndarray, color_mode: ColorMode, profile: bytes | None) -> np.ndarray:
     if profile:
-        return _transform_colors(srgb, ("RGB", imagecodecs.cms_profile("srgb")), (color_mode, profile))
+        return _build_transform(("RGB", build_profile()), (color_mode, profile))(srgb)
     if color_mode == "CMYK":
         max_channel = srgb.max(2, keepdims=True)
         return np.dstack([(max_channel - srgb) / np.maximum(max_channel, _EPSILON), 1 - max_channel])
@@ -89,8 +118,8 @@ def get_effective_profile(color_mode: ColorMode, profile: bytes | None) -> bytes
         return None
     samples = np.random.default_rng(0).random((16, 16, len(color_mode)), np.float32)
     try:
-        srgb = _convert_to_srgb(samples, color_mode, profile)
-        _convert_from_srgb(srgb, color_mode, profile)
+        srgb = _transform_colors(samples, (color_mode, profile), ("RGB", build_profile()))
+        _transform_colors(srgb, ("RGB", build_profile()), (color_mode, profile))
     except imagecodecs.CmsError:
         return None
     return profile if np.abs(srgb - _convert_to_srgb(samples, color_mode, None)).mean() > 0.25 / 255 else None
@@ -132,7 +161,8 @@ def apply_srgb_edit(image: ImageT, before: np.ndarray, after: np.ndarray, streng
         values = _convert_from_srgb(to_unit_range(after[rows]), image.color_mode, profile)
         if profile and image.color_mode == "RGB":  # restore the component outside the sRGB gamut
             original_srgb = to_unit_range(before[rows])
-            if (clipped := ((original_srgb == 0) | (original_srgb == 1)).any(2)).any():
+            is_limit = (original_srgb == 0) | (original_srgb == 1)
+            if (clipped := is_limit[..., 0] | is_limit[..., 1] | is_limit[..., 2]).any():  # `any(2)` is slow
                 values[clipped] += (
                     _unpremultiply(image, rows)[clipped]
                     - _convert_from_srgb(original_srgb[clipped][None], "RGB", profile)[0]

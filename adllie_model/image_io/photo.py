@@ -24,6 +24,7 @@ from adllie_model.image_io.pixels import (
     convert_pixels,
     from_unit_range,
     iterate_row_slices,
+    make_contiguous,
     to_unit_range,
     undo_orientation,
 )
@@ -109,7 +110,7 @@ def decode_file(file: BinaryIO, suffix: str = "") -> DecodedImage:
         content = file.read()
         names = (name for name, markers in _AUXILIARY_MARKERS.items() if any(marker in content for marker in markers))
         image = image.replace_fields(ignored=(*image.ignored, *names))
-    pixels = apply_orientation(image.pixels, get_orientation(image.exif))
+    pixels = make_contiguous(apply_orientation(image.pixels, get_orientation(image.exif)))
     return image.replace_fields(pixels=pixels, format=image.format or format_name)
 
 
@@ -178,14 +179,14 @@ def encode_photo(path: Path, image: DecodedImage, quality: int | None = None, ma
     format_name = image.format if suffix == image.suffix and image.format in FORMATS else SUFFIXES.get(suffix)
     if format_name is None:
         raise UserError(f"cannot write an image as '{path.suffix}': end the name in .png, .tif or .jpg")
-    image = image.replace_fields(pixels=undo_orientation(image.pixels, get_orientation(image.exif)))
+    image = image.replace_fields(pixels=make_contiguous(undo_orientation(image.pixels, get_orientation(image.exif))))
     if max_size and max_size < max(image.pixels.shape[:2]):
         image = _reduce_size(image, max_size)
     image = _convert_for_format(image, format_name)
     if quality and "quality" in FORMATS[format_name].features:
         options = {key: value for key, value in image.encoder_options.items() if key != "lossless"}
         image = image.replace_fields(encoder_options=options | {"quality": quality})
-    image = remove_stale_metadata(image.replace_fields(pixels=np.ascontiguousarray(image.pixels)))
+    image = remove_stale_metadata(image.replace_fields(pixels=make_contiguous(image.pixels)))
     try:
         return _load_codec("write", format_name)(image)
     except Exception as error:  # each encoder raises its own exception types for its limits

@@ -13,7 +13,8 @@ from adllie_arch.errors import UserError
 ColorMode = Literal["L", "RGB", "CMYK"]  # one letter per channel
 MAX_PIXELS = 250_000_000  # the largest phone sensors have 200 million
 MAX_UNIT_VALUE = 1.25  # resampling overshoots 1
-_PIXELS_PER_SLICE = 1 << 19
+_PIXELS_PER_SLICE = 1 << 16  # fits in the cache
+_COPY_COLUMNS = 256
 # EXIF orientation: (transpose, row step, column step), from the stored pixels to the upright ones.
 ORIENTATION_TRANSFORMS = {
     1: (False, 1, 1),
@@ -71,6 +72,17 @@ def convert_pixels(pixels: np.ndarray, dtype: np.dtype) -> np.ndarray:
     result = np.empty(pixels.shape, dtype)
     for rows in iterate_row_slices(pixels):
         result[rows] = from_unit_range(to_unit_range(pixels[rows]), dtype)
+    return result
+
+
+def make_contiguous(pixels: np.ndarray) -> np.ndarray:
+    """Like `np.ascontiguousarray`, but moves whole pixels, which is several times faster for a rotated view."""
+    if pixels.flags.c_contiguous or pixels.strides[2] != pixels.itemsize:
+        return np.ascontiguousarray(pixels)
+    result = np.empty(pixels.shape, pixels.dtype)
+    source, target = (array.view(f"V{pixels[0, 0].nbytes}") for array in (pixels, result))
+    for left in range(0, pixels.shape[1], _COPY_COLUMNS):
+        target[:, left : left + _COPY_COLUMNS] = source[:, left : left + _COPY_COLUMNS]
     return result
 
 

@@ -1,11 +1,12 @@
 """The output's format, quality and size, through the command and `Photo.save`."""
 
+import imagecodecs
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
 import adllie
-from adllie_model.image_io.color import WIDE_PRIMARIES, build_profile, to_srgb
+from adllie_model.image_io.color import WIDE_PRIMARIES, apply_srgb_edit, build_profile, to_srgb
 from adllie_model.image_io.metadata import parse_tags, serialize_tags
 from adllie_model.image_io.photo import Photo, read_photo
 from tests.photos.conftest import get_error_lines, make_dark_image, read_files, run_cli, write_photos
@@ -88,3 +89,14 @@ def test_format_gives_distinct_names_and_the_manifest_records_the_encoding(tmp_p
     run_cli(*arguments, "--format", "jpg", "--max-size", 13, "--compare")
     assert [name[-11:] for name in capsys.readouterr().out.split()] == ["compare.jpg"] * 2
     assert read_files(tmp_path / "out").items() > files.items()
+
+
+@pytest.mark.parametrize(
+    "profile", [build_profile(WIDE_PRIMARIES[12]), imagecodecs.cms_profile("adobergb")], ids=["P3", "Adobe RGB"]
+)
+def test_lookup_tables_match_little_cms_in_shadows_and_round_trip(profile):
+    pixels = (np.random.default_rng(0).random((64, 64, 3)) ** 3 * 255).astype(np.uint8)
+    photo, options = Photo(pixels, profile=profile), {"colorspace": "rgb", "outcolorspace": "rgb", "intent": 1}
+    expected = imagecodecs.cms_transform(pixels / np.float32(255), profile, build_profile(), **options).clip(0, 1)
+    np.testing.assert_allclose((srgb := to_srgb(photo)) / 65535, expected, atol=0.05 / 255)
+    np.testing.assert_allclose(apply_srgb_edit(photo, srgb, srgb).pixels, pixels, atol=1)

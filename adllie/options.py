@@ -15,10 +15,7 @@ def _define_option(default: float, label: str, description: str, *limits: float,
 
 @dataclasses.dataclass(frozen=True)
 class EnhanceOptions:
-    """Each field is a flag of `adllie enhance`, a keyword of `adllie.enhance`, and a control of the page.
-
-    The manifest hashes the values in this order.
-    """
+    """Each field is a flag of `adllie enhance`, a keyword of `adllie.enhance`, and a control of the page."""
 
     exposure: float = _define_option(0.0, "Exposure (EV)", "in EV, relative to the automatic exposure", -5, 5)
     shadows: float = _define_option(1.0, "Shadows", "local lift of dark regions; 1 is automatic", 0, 2)

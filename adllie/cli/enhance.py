@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from adllie_model.image_io.photo import Photo
 
 _FORMAT_NAMES = ("jpg", "jpeg", "png", "tif", "tiff", "webp", "avif", "heic")
+# Other settings enter the manifest only when they are used, so that a new one does not outdate existing results.
+_ALWAYS_HASHED_OPTIONS = ("exposure", "shadows", "denoise", "lock_exposure", "strength", "strip_metadata")
+_DEVELOPMENT_VERSION = 2  # increment it when the results of raw files change
 
 
 def _find_inputs(paths: list[Path], output: Path, skip_videos: bool) -> tuple[list[InputPhoto], list[Path]]:
@@ -134,6 +137,7 @@ def run(arguments: argparse.Namespace) -> None:
     from adllie.pipeline import Pipeline
     from adllie_arch import tone_mapping
     from adllie_arch.registry import read_user_sources
+    from adllie_model.image_io.photo import is_raw_path
     from adllie_model.inference.engine import Engine
 
     options = EnhanceOptions(
@@ -153,13 +157,17 @@ def run(arguments: argparse.Namespace) -> None:
     del reference  # a whole photo
     tone_sources = [Path(tone_mapping.__file__)] if engine.network.needs_tone_mapping else []
     weight_digests = [compute_file_digest(path) for path in (*list_weight_files(arguments.weights), *tone_sources)]
-    controls = list((vars(options) | {"lock_exposure": reference_digest}).values())
+    values = vars(options) | {"lock_exposure": reference_digest}
+    controls = [values.pop(name) for name in _ALWAYS_HASHED_OPTIONS]
+    controls += [(name, value) for name, value in values.items() if value != getattr(EnhanceOptions, name)]
     settings_digest = compute_digest(
         "enhance", weight_digests, dict(arguments.settings), controls, *read_user_sources()
     )
 
     def get_settings(photo: InputPhoto) -> object:
-        return settings_digest, None if is_video_path(photo.path) else encoding
+        additions: list[object] = [_DEVELOPMENT_VERSION] if is_raw_path(photo.path) else []
+        additions += [encoding] if any(encoding) and not is_video_path(photo.path) else []
+        return [settings_digest, *additions] if additions else settings_digest
 
     if not is_file:
         plan = plan_jobs(photos, output, get_settings, overwrite, compare, encoding.suffix)

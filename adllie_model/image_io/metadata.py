@@ -114,11 +114,11 @@ def remove_orientation(image: ImageT) -> ImageT:
     )
 
 
-def update_dimensions(image: ImageT, old_size: tuple[int, ...]) -> ImageT:
-    """Replace `old_size`, (height, width), by that of the stored pixels in EXIF and XMP. No EXIF offset changes."""
+def update_dimensions(image: ImageT, old_size: tuple[int, ...], new_size: tuple[int, ...]) -> ImageT:
+    """Replace the (height, width) of the stored pixels in EXIF and XMP. No EXIF offset changes."""
     exif, xmp = image.exif, image.xmp
     tags = ((_Tag.ExifImageHeight, b"Y"), (_Tag.ExifImageWidth, b"X"))
-    for (tag, axis), *lengths in zip(tags, old_size, image.pixels.shape[:2], strict=True):
+    for (tag, axis), *lengths in zip(tags, old_size, new_size, strict=True):
         for byte_order, (tag_type, code) in itertools.product("<>", ((TiffTags.SHORT, "H"), (TiffTags.LONG, "I"))):
             with contextlib.suppress(struct.error):  # a length that the type cannot store
                 old, new = (struct.pack(f"{byte_order}HHI{code}", tag, tag_type, 1, length) for length in lengths)

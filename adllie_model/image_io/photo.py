@@ -162,7 +162,8 @@ def _reduce_size(image: DecodedImage, max_size: int) -> DecodedImage:
     if opacity is not None:
         color, alpha = np.split(values, [len(image.color_mode)], 2)
         color /= alpha[..., :1].clip(1e-6)
-    return update_dimensions(image.replace_fields(pixels=from_unit_range(values, image.pixels.dtype)), old_size)
+    stored_sizes = (undo_orientation(array, get_orientation(image.exif)).shape[:2] for array in (image.pixels, values))
+    return update_dimensions(image.replace_fields(pixels=from_unit_range(values, image.pixels.dtype)), *stored_sizes)
 
 
 def is_lossy_path(path: Path) -> bool:
@@ -179,14 +180,14 @@ def encode_photo(path: Path, image: DecodedImage, quality: int | None = None, ma
     format_name = image.format if suffix == image.suffix and image.format in FORMATS else SUFFIXES.get(suffix)
     if format_name is None:
         raise UserError(f"cannot write an image as '{path.suffix}': end the name in .png, .tif or .jpg")
-    image = image.replace_fields(pixels=make_contiguous(undo_orientation(image.pixels, get_orientation(image.exif))))
     if max_size and max_size < max(image.pixels.shape[:2]):
         image = _reduce_size(image, max_size)
     image = _convert_for_format(image, format_name)
     if quality and "quality" in FORMATS[format_name].features:
         options = {key: value for key, value in image.encoder_options.items() if key != "lossless"}
         image = image.replace_fields(encoder_options=options | {"quality": quality})
-    image = remove_stale_metadata(image.replace_fields(pixels=make_contiguous(image.pixels)))
+    pixels = make_contiguous(undo_orientation(image.pixels, get_orientation(image.exif)))
+    image = remove_stale_metadata(image.replace_fields(pixels=pixels))
     try:
         return _load_codec("write", format_name)(image)
     except Exception as error:  # each encoder raises its own exception types for its limits

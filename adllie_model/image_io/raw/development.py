@@ -171,8 +171,8 @@ def _develop_raw(raw: Any, tags: RawTags) -> tuple[np.ndarray, list[str]]:
     ignored = list_rendering_tags(tags) + parse_opcodes(tags, 1, None)[1]
     mosaic_maps, ignored_opcodes = parse_opcodes(tags, 2, size if is_plain else None)
     if is_plain:
-        remove_hot_pixels(sensor)
-        black_level, scale = _balance_values(raw, restore_clipped_noise(sensor), mosaic_maps)
+        remove_hot_pixels(sensor := restore_clipped_noise(sensor))
+        black_level, scale = _balance_values(raw, sensor, mosaic_maps)
         pixels, matrix = _demosaic_values(raw), sensor.camera_to_srgb
     else:
         ignored += ["BlackLevelDelta"] if any(term.any() for term in sensor.black_tiles[1:]) else []

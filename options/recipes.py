@@ -253,6 +253,78 @@ RECIPES = [
     ),
 ]
 
+CONSTANT_SCHEDULE = "~  # a constant rate"
+REFERENCE_FREE_NOTE = (
+    "Its own losses need no references: to train on dark photos alone, set dataroot_gt to ~ and omit Eq. 14's losses."
+)
+DARKIR = Recipe(
+    network="DarkIR",
+    upstream_dataset=LOL_BLUR,
+    note="The losses are of the kinds in upstream's code, which has no training options: their weights and the "
+    "schedule are not verified against the paper.",
+    network_options="width: 32  # 64 for DarkIR-l",
+    crop_size=384,
+    batch_size=8,
+    total_iter=300_000,
+    optimizer="{type: AdamW, lr: 5.0e-4, betas: [0.9, 0.9], weight_decay: 1.0e-3}",
+    scheduler="{type: TrueCosineAnnealingLR, eta_min: 1.0e-6}  # over total_iter",
+    grad_clip="~",
+    losses=L1
+    + "\nedge_opt: {type: EdgeLoss, loss_weight: 50}\nside_opt: {type: L1Loss, loss_weight: 1.0, output: side}"
+    + format_vgg_loss("perceptual_opt", 0.01, RELU_LAYER_WEIGHTS, "use_input_norm: false"),
+    is_official=False,
+)
+BASELINES = [  # not in the paper
+    Recipe(
+        network="ZeroDCE",
+        upstream_dataset=LOL_V1,
+        note=f"Upstream's 200 epochs, on crops where it resizes SICE's photos. {REFERENCE_FREE_NOTE}",
+        network_options="width: 32",
+        crop_size=256,
+        batch_size=8,
+        sampling="use_hflip: false",
+        total_iter=12_125,
+        optimizer="{type: Adam, lr: 1.0e-4, weight_decay: 1.0e-4}",
+        scheduler=CONSTANT_SCHEDULE,
+        grad_clip="0.1",
+        losses="spatial_opt: {type: SpatialConsistencyLoss, loss_weight: 1.0}"
+        "\nexposure_control_opt: {type: ExposureControlLoss, loss_weight: 10, level: 0.6}"
+        "\ncolour_opt: {type: ColourConstancyLoss, loss_weight: 5}"
+        "\nsmoothness_opt: {type: CurveSmoothnessLoss, loss_weight: 200}",
+        is_official=False,
+    ),
+    Recipe(
+        network="SCI",
+        upstream_dataset=LOL_V1,
+        note=f"total_iter is 1,000 epochs. {REFERENCE_FREE_NOTE}",
+        network_options="stage: 3  # in training",
+        crop_size="~  # whole images; set a size for large photos",
+        batch_size=1,
+        sampling="use_hflip: false",
+        seed=2,
+        total_iter=485_000,
+        optimizer="{type: Adam, lr: 3.0e-4, weight_decay: 3.0e-4}",
+        scheduler=CONSTANT_SCHEDULE,
+        grad_clip="5",
+        losses="fidelity_opt: {type: IlluminationFidelityLoss, loss_weight: 1.5}"
+        "\nsmoothness_opt: {type: IlluminationSmoothnessLoss, loss_weight: 1.0}",
+    ),
+    Recipe(
+        network="SNRAware",
+        upstream_dataset=LOL_V1,
+        network_options="nf: 64\nfront_RBs: 1\nback_RBs: 1",
+        crop_size=128,
+        batch_size=32,
+        total_iter=600_000,
+        optimizer="{type: Adam, lr: 4.0e-4, betas: [0.9, 0.99]}",
+        scheduler=format_step_schedule(50000, 100000, 200000, 300000),
+        grad_clip="~",
+        losses="# Upstream sums it. It is a mean here, or any added term would vanish."
+        "\npixel_opt: {type: CharbonnierLoss, loss_weight: 1.0, eps: 1.0e-6}",
+    ),
+    DARKIR,
+]
+
 
 def select_recipes(*networks: str) -> list[Recipe]:
     return [recipe for recipe in RECIPES if recipe.network in networks]
@@ -277,8 +349,8 @@ RETINEXFORMER_SID = replace(
     scheduler=RETINEXFORMER.scheduler.replace("46000, 104000", "92000, 208000"),
 )
 TRAINED_ON = {
-    LOL_V1: RECIPES,
-    LOL_BLUR: [adapt_to_lol_blur(recipe) for recipe in RECIPES],
+    LOL_V1: RECIPES + BASELINES,
+    LOL_BLUR: [adapt_to_lol_blur(recipe) for recipe in (*RECIPES, DARKIR)],
     GOPRO: select_recipes("RetinexFormer", "WaveMamba", "CWNet"),
     SID: [RETINEXFORMER_SID, *select_recipes("WaveMamba", "CWNet")],
     # Not in the paper.

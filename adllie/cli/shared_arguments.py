@@ -65,8 +65,7 @@ def add_weights_argument(parser: argparse.ArgumentParser) -> None:
         type=parse_path,
         action="append",
         metavar="W",
-        help="a checkpoint (repeated for a multi-file network), hf:OWNER/REPO/FILE, or a packaged model: "
-        "default, fast, lol, fourllie-plus-lolv1",
+        help="a checkpoint (repeated for a multi-file network), hf:OWNER/REPO/FILE, or a name from `adllie models`",
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -18,15 +19,19 @@ def compute_luma(image: Tensor, weights: tuple[float, float, float] = LUMA_WEIGH
     return weights[0] * image[:, :1] + weights[1] * image[:, 1:2] + weights[2] * image[:, 2:]
 
 
-def gaussian_blur(padded: Tensor, size: int, sigma: float) -> Tensor:
-    """Blur, keeping only the valid region. Sums of shifted views need no kernel tensor, and fuse when compiled."""
-    weights = [math.exp(-((index - size // 2) ** 2) / (2 * sigma**2)) for index in range(size)]
+def filter_separably(padded: Tensor, weights: Sequence[float]) -> Tensor:
+    """Return the valid region. Sums of shifted views need no kernel tensor, and fuse when compiled."""
+    size = len(weights)
     for axis in (-1, -2):
         views = [padded.narrow(axis, index, padded.shape[axis] - size + 1) for index in range(size)]
         padded = weights[0] / sum(weights) * views[0]
         for weight, view in zip(weights[1:], views[1:], strict=True):
             padded = padded + weight / sum(weights) * view
     return padded
+
+
+def gaussian_blur(padded: Tensor, size: int, sigma: float) -> Tensor:
+    return filter_separably(padded, [math.exp(-((index - size // 2) ** 2) / (2 * sigma**2)) for index in range(size)])
 
 
 def pool_with_padding(features: Tensor, radius: int, stride: int = 1) -> Tensor:

@@ -32,7 +32,7 @@ class AmplitudeMLP(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         real, imag = rfft2(features)
         real = real + 1e-12  # a zero bin gets phase 0 and a finite gradient
-        amplitude = torch.hypot(real, imag)
+        amplitude = (real.square() + imag.square()).sqrt()  # ONNX has no hypot
         gain = in_patches(lambda patch: self.process1(patch) / patch, amplitude).contiguous()
         return irfft2(real * gain, imag * gain, features.shape[3]).contiguous(memory_format=torch.channels_last)
 
@@ -100,7 +100,7 @@ def _build_stage(blocks: Iterable[nn.Module]) -> nn.Sequential:
 
 
 class DarkIR(Backbone):
-    """DarkIR-m, or DarkIR-l with `width=64`. `side_out` serves only upstream's training loss, so it is frozen."""
+    """DarkIR-m, or DarkIR-l with `width=64`. Side output, in training mode: "side", the encoder's image."""
 
     traceless = ("dilations",)
 
@@ -133,7 +133,7 @@ class DarkIR(Backbone):
             _build_stage(DecoderBlock(channels, dilations) for _ in range(count))
             for channels, count in zip(widths[::-1], dec_blk_nums, strict=True)
         )
-        self.side_out = conv(bottleneck, 3, 3).requires_grad_(False)
+        self.side_out = conv(bottleneck, 3, 3)
 
     def pad(self, image: Tensor) -> Tensor:
         """Pad with zeros, as upstream does."""
@@ -144,11 +144,18 @@ class DarkIR(Backbone):
         for encoder, down in zip(self.encoders, self.downs, strict=True):
             skips.append(encoder(features))
             features = down(skips[-1])
-        features = self.middle_blks_enc(features)
-        features = features + self.middle_blks_dec(features)
+        encoded = self.middle_blks_enc(features)
+        features = encoded + self.middle_blks_dec(encoded)
         for up, decoder in zip(self.ups, self.decoders, strict=True):
             features = decoder(up(features) + skips.pop())
-        return {"image": image + self.ending(features)}
+        result = image + self.ending(features)
+        if not self.training:
+            return {"image": result}
+        side = self.side_out(encoded)
+        return {"image": result + 0 * side.mean(), "side": side}  # DDP needs a gradient even if no loss reads `side`
+
+    def side_targets(self, image: Tensor, reference: Tensor) -> Outputs:
+        return {"side": F.avg_pool2d(reference, self.size_multiple)}
 
     def sites(self) -> list[Site]:
         decoder = [Site(f"decoders.{index}", channels) for index, channels in enumerate(self.widths[-2::-1])]

@@ -10,6 +10,7 @@ from adllie_arch.backbone import Backbone, Outputs, Site
 from adllie_arch.cpu.patches import in_patches
 from adllie_arch.defence.plus import Plus
 from adllie_arch.layers.basic import conv
+from adllie_arch.precision import promote_to_float32
 
 _CURVE_COUNT = 8
 _NEGLIGIBLE_WEIGHT = 1e-15
@@ -22,8 +23,15 @@ def _zero_negligible_weights(network: nn.Module, incompatible_keys: object) -> N
         parameter.masked_fill_(parameter.abs() < _NEGLIGIBLE_WEIGHT, 0)
 
 
+def _apply_curves(image: Tensor, curves: Tensor) -> Tensor:
+    image = image.contiguous()  # planar slices of three channels vectorize; channels-last ones do not
+    for coefficients in curves.chunk(_CURVE_COUNT, 1):
+        image = torch.addcmul(image, coefficients, image * (image - 1))
+    return image
+
+
 class ZeroDCE(Backbone):
-    """Seven convolutions at full resolution, with symmetric skip connections."""
+    """Seven full-resolution convolutions with skip connections. Side output, in training mode: "curves"."""
 
     def __init__(self, width: int = 32) -> None:
         super().__init__()
@@ -32,14 +40,22 @@ class ZeroDCE(Backbone):
         self.e_conv2, self.e_conv3, self.e_conv4 = (conv(width, width, 3) for _ in range(3))
         self.e_conv5, self.e_conv6 = (conv(2 * width, width, 3) for _ in range(2))
         self.e_conv7 = conv(2 * width, 3 * _CURVE_COUNT, 3)
+        for layer in self.children():
+            nn.init.normal_(layer.get_parameter("weight"), std=0.02)
         self.register_load_state_dict_post_hook(_zero_negligible_weights)
 
     def restore(self, image: Tensor) -> Outputs:
+        if self.training:
+            curves = self._estimate_curves(image)
+            return {"image": _apply_curves(image, curves), "curves": curves}
         if self.has_defence:  # the halo does not cover the experts' receptive field
-            return {"image": self._apply_curves(image)}
-        return {"image": in_patches(self._apply_curves, image, halo=7)}
+            return {"image": self._enhance_patch(image)}
+        return {"image": in_patches(self._enhance_patch, image, halo=7)}
 
-    def _apply_curves(self, image: Tensor) -> Tensor:
+    def _enhance_patch(self, image: Tensor) -> Tensor:
+        return _apply_curves(image, self._estimate_curves(image))
+
+    def _estimate_curves(self, image: Tensor) -> Tensor:
         features, skips = image, []
         for layer in (self.e_conv1, self.e_conv2, self.e_conv3):
             features = layer(features).relu_()
@@ -47,10 +63,7 @@ class ZeroDCE(Backbone):
         features = self.e_conv4(features)
         for layer in (self.e_conv5, self.e_conv6, self.e_conv7):
             features = layer(torch.cat([skips.pop(), features.relu()], 1))
-        image = image.contiguous()  # planar slices of three channels vectorize; channels-last ones do not
-        for coefficients in features.contiguous().tanh().chunk(_CURVE_COUNT, 1):
-            image = torch.addcmul(image, coefficients, image * (image - 1))
-        return image
+        return promote_to_float32(features).contiguous().tanh()
 
     def sites(self) -> list[Site]:
         return [Site("e_conv4", self.width, bottleneck=True), Site("e_conv5", self.width), Site("e_conv6", self.width)]

@@ -7,14 +7,9 @@ from http.client import HTTPException
 from pathlib import Path
 
 from adllie_arch.errors import UserError, summarize_error
-from adllie_arch.weights.published import PUBLISHED_WEIGHTS
+from adllie_arch.weights.published import PACKAGED_MODELS, PUBLISHED_WEIGHTS
 
-MODEL_NAMES = (  # each is NAME.pth in this directory; the comment names its recipe
-    "default",  # options/train_default.yml
-    "fast",  # options/train_fast.yml
-    "lol",  # options/train_lol.yml
-    "fourllie-plus-lolv1",  # options/train_FourLLIE_plus_short.yml
-)
+MODEL_NAMES = tuple(PACKAGED_MODELS)
 _HUB_PREFIX = "hf:"
 _HUB_PATTERN = re.compile(r"hf:(?P<repo_id>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w.-]*))?/(?P<filename>[^/].*)")
 

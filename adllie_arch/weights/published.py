@@ -1,4 +1,4 @@
-"""The authors' own checkpoints, by name."""
+"""The checkpoints that have a name: those packaged with adllie, and the authors' own."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,19 @@ class PublishedWeights(NamedTuple):
     reproduced_psnr: float | None  # through adllie, on a copy of the file
 
 
+class PackagedModel(NamedTuple):
+    network: str
+    recipe: str  # a shipped option file
+    training_set: str
+    psnr: float | None  # on LOL-v1's test set
+
+
+PACKAGED_MODELS = {  # each is NAME.pth in this directory
+    "default": PackagedModel("NightUNetPlus", "train_default", "CID22, CLIC 2025 and LOL-v1", 19.34),
+    "fast": PackagedModel("NightUNet", "train_fast", "that of default, from which it is distilled", None),
+    "lol": PackagedModel("RetinexFormerPlus", "train_lol", "LOL-v1, without 24 held-out scenes", 19.68),
+    "fourllie-plus-lolv1": PackagedModel("FourLLIEPlus", "train_FourLLIE_plus_short", "LOL-v1", 21.09),
+}
 _ZERO_DCE = "https://raw.githubusercontent.com/Li-Chongyi/Zero-DCE/e0f4adc54d0f23348c4a9b84acc08fe8778d5bfd"
 _SCI = "https://raw.githubusercontent.com/vis-opt-group/SCI/f6f88fd73cd614dbeee17d61a0dbde3678b7e183/CVPR/weights"
 _FOURLLIE = "https://raw.githubusercontent.com/wangchx67/FourLLIE/a6bf7abfb6e0fc7d93784d2a051021002936918a"
@@ -45,7 +58,7 @@ PUBLISHED_WEIGHTS = {
         f"{_SCI}/medium.pt",
         "4ff1e7e66e8f18114f790e5085ca4c936f0858e329e7ad1cb65b8aa09a9c6916",
         "MIT",
-        "not verified",
+        "mainly LOL and LSRW, without references; the authors do not say which images",
         "14.85 dB with the authors' code",
         14.85,
     ),
@@ -53,11 +66,22 @@ PUBLISHED_WEIGHTS = {
         f"{_SCI}/difficult.pt",
         "657fa1f280cae1035df0d5cbe628e91f2d0f28660df608a3fa3f7e9a71da5a13",
         "MIT",
-        "not verified",
+        "mainly DARK FACE, without references",
         "13.87 dB with the authors' code",
         13.87,
     ),
     "retinexformer-lolv1": PublishedWeights(
         "hf:CaiYuanhao/Retinexformer/LOL_v1.pth", None, "MIT", "LOL-v1", "25.16 dB in the paper", None
+    ),
+    "hvi-cidnet-lolv1": PublishedWeights(
+        "hf:Fediory/HVI-CIDNet-LOLv1-wperc/model.safetensors",
+        None,
+        "MIT",
+        "LOL-v1",
+        "23.81 dB from the authors, whose test scales the saturation; needs spandrel, which does not",
+        None,
+    ),
+    "darkir-lolblur": PublishedWeights(
+        "hf:Cidaut/DarkIR/DarkIR_384.pt", None, "MIT", "LOL-Blur", "none published; 27.00 dB on LOL-Blur", None
     ),
 }

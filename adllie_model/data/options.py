@@ -98,8 +98,10 @@ class DatasetOptions:
                 raise UserError(f"{entry.name} applies to the block's own roots, which are empty: set it in a source")
 
     def _validate_roots(self) -> None:
-        if not self.dataroot_gt and (self.phase == "train" or not self.dataroot_lq):
-            raise UserError("dataroot_gt is empty: set it; only a val or test block with dataroot_lq may omit it")
+        if not self.dataroot_gt and not self.dataroot_lq:
+            raise UserError("dataroot_gt is empty, and so is dataroot_lq: set at least one")
+        if not self.dataroot_gt and self.phase == "train" and (self.sources or not self.attack_on_device):
+            raise UserError("dataroot_gt is empty: set it, or train with ADLLIEModel and without sources")
         if not self.dataroot_lq and self.scale != 1:
             raise UserError(
                 f"scale must be 1 when dataroot_lq is empty, got {self.scale}: change it, or set dataroot_lq"

@@ -7,11 +7,20 @@ from adllie_model.losses.reconstruction import (
     AmplitudeLoss,
     ChromaLoss,
     DistillationLoss,
+    EdgeLoss,
     FFTLoss,
     PSNRLoss,
     RelativeLoss,
     SSIMLoss,
     VGGLoss,
+)
+from adllie_model.losses.reference_free import (
+    ColourConstancyLoss,
+    CurveSmoothnessLoss,
+    ExposureControlLoss,
+    IlluminationFidelityLoss,
+    IlluminationSmoothnessLoss,
+    SpatialConsistencyLoss,
 )
 
 __all__ = [
@@ -19,11 +28,18 @@ __all__ = [
     "AmplitudeLoss",
     "CausalContrastLoss",
     "ChromaLoss",
+    "ColourConstancyLoss",
+    "CurveSmoothnessLoss",
     "DistillationLoss",
+    "EdgeLoss",
+    "ExposureControlLoss",
     "FFTLoss",
+    "IlluminationFidelityLoss",
+    "IlluminationSmoothnessLoss",
     "NoiseConsistencyLoss",
     "PSNRLoss",
     "RelativeLoss",
     "SSIMLoss",
+    "SpatialConsistencyLoss",
     "VGGLoss",
 ]

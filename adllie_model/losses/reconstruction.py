@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from adllie_arch.backbone import pad_to_multiple
 from adllie_arch.errors import UserError
 from adllie_arch.exposure import TYPICAL_MEAN
-from adllie_arch.layers.basic import compute_luma, gaussian_blur
+from adllie_arch.layers.basic import compute_luma, filter_separably, gaussian_blur
 from adllie_arch.layers.fft import rfft2, to_polar
 from adllie_arch.loading import load_network
 from adllie_arch.networks.night_unet import CELL_SIZE, compute_local_mean, compute_local_scale
@@ -57,6 +57,19 @@ class ChromaLoss(_WeightedLoss):
     def compute_error(self, prediction: Tensor, target: Tensor) -> Tensor:
         difference = prediction - target
         return (difference - difference.mean(1, keepdim=True)).square()
+
+
+class EdgeLoss(_WeightedLoss):
+    """Mean squared difference of the finest level of a Laplacian pyramid, with Burt and Adelson's kernel."""
+
+    def compute_error(self, prediction: Tensor, target: Tensor) -> Tensor:
+        def blur(image: Tensor) -> Tensor:
+            return filter_separably(F.pad(image, (2, 2, 2, 2), mode="replicate"), (0.05, 0.25, 0.4, 0.25, 0.05))
+
+        difference = prediction - target
+        upsampled = torch.zeros_like(difference)
+        upsampled[..., ::2, ::2] = 4 * blur(difference)[..., ::2, ::2]
+        return (difference - blur(upsampled)).square()
 
 
 class SSIMLoss(_WeightedLoss):

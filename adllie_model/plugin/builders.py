@@ -1,6 +1,7 @@
 """Converts BasicSR's `opt` into the typed configs and objects of the lower layers, using BasicSR's registries."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from adllie_arch import registry as network_registry
 from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError, suggest_alternative, summarize_error
 from adllie_model.losses import AMDLoss, NoiseConsistencyLoss
-from adllie_model.losses.reconstruction import adapt_loss
+from adllie_model.losses.reconstruction import PredictionLoss, adapt_loss
+from adllie_model.losses.reference_free import ReferenceFreeLoss
 from adllie_model.options import (
     Count,
     Fraction,
@@ -158,9 +160,33 @@ def _build_loss(key: str, options: dict[str, Any]) -> nn.Module:
         raise UserError(f"train.{key} is invalid ({summarize_error(error)}): correct its options") from error
 
 
+def _check_side_outputs(key: str, names: set[str], network: Backbone) -> None:
+    if names:
+        with torch.no_grad():  # on a copy, as the call updates batch statistics
+            outputs = copy.deepcopy(network).cpu().train().outputs(torch.zeros(2, 3, 16, 16))
+        if missing_names := names - outputs.keys():
+            raise UserError(f"train.{key} needs the output '{min(missing_names)}', which network_g lacks: remove it")
+
+
+def _check_reference_free(opt: Mapping[str, Any], network: Backbone, loss_keys: Sequence[str]) -> None:
+    """Raise UserError if anything reads a reference. `loss_keys` are the losses that do."""
+    mixing = parse_block(opt["train"].get("mixing_augs"), "train.mixing_augs")
+    keys = [f"train.{key}" for key in loss_keys]
+    keys += [f"train.mixing_augs.{key}" for key in ("relight", "darken") if mixing.get(key)]
+    if network.meters_exposure:
+        keys.append("network_g.meter")
+    if keys:
+        raise UserError(f"datasets.train.dataroot_gt is empty: set it, or remove {', '.join(keys)}")
+
+
 def _build_loss_term(key: str, options: dict[str, Any], network: Backbone, dataset: Mapping[str, Any]) -> LossTerm:
     output = options.pop("output", "image")
     loss = _build_loss(key, options)
+    if isinstance(loss, ReferenceFreeLoss):
+        if output != "image":
+            raise UserError(f"train.{key}.output does not apply to {type(loss).__name__}: remove it")
+        _check_side_outputs(key, set(loss.argument_names) - {"image", "lq"}, network)
+        return LossTerm(loss)
     try:
         term = LossTerm(adapt_loss(loss), output if isinstance(output, list) else [output])
     except UserError as error:
@@ -185,12 +211,13 @@ def build_objective(opt: Mapping[str, Any], network: Backbone) -> Objective:
         if key in _PAPER_LOSSES:
             paper_losses[key] = _build_loss(key, options)
         else:
-            terms[_LOG_KEYS.get(key, "l_" + key.removesuffix("_opt"))] = _build_loss_term(
-                key, options, network, dataset
-            )
+            terms[key] = _build_loss_term(key, options, network, dataset)
+    if dataset.get("dataroot_lq") and not dataset.get("dataroot_gt", True):
+        keys = [key for key, term in terms.items() if not isinstance(term.loss, ReferenceFreeLoss | PredictionLoss)]
+        _check_reference_free(opt, network, [*keys, *paper_losses])
     return Objective(
         network,
-        terms,
+        {_LOG_KEYS.get(key, "l_" + key.removesuffix("_opt")): term for key, term in terms.items()},
         paper_losses.get("consist_opt"),
         paper_losses.get("metric_opt"),
         validate_value(Fraction | None, dataset.get("input_attack"), "datasets.train.input_attack"),

@@ -10,6 +10,7 @@ from adllie_arch.errors import UserError
 from adllie_arch.regions import compile_region
 from adllie_model.losses import AMDLoss, NoiseConsistencyLoss
 from adllie_model.losses.defence import compute_defence_losses
+from adllie_model.losses.reference_free import ReferenceFreeLoss
 from adllie_model.pds import AttackParameters
 from adllie_model.training.batch import Batch, apply_mixup
 
@@ -28,6 +29,8 @@ class LossTerm(nn.Module):
         self.batch_keys = list(getattr(loss, "batch_keys", ()))
 
     def forward(self, outputs: Outputs, targets: Outputs, batch: Batch) -> Tensor:
+        if isinstance(self.loss, ReferenceFreeLoss):
+            return self.loss(*({**batch, **outputs}[name] for name in self.loss.argument_names))
         values = []
         for name in self.output_names:
             value = self.loss(outputs[name], targets[name], **{key: batch[key] for key in self.batch_keys})

@@ -9,7 +9,8 @@ import torch
 from adllie.cli import models
 from adllie_arch import SCI, load_network
 from adllie_arch.errors import UserError
-from adllie_arch.weights.published import PUBLISHED_WEIGHTS
+from adllie_arch.weights.published import PACKAGED_MODELS, PUBLISHED_WEIGHTS
+from adllie_model.option_files import find_option_file
 
 
 @pytest.fixture
@@ -43,6 +44,13 @@ def test_failed_download_is_not_cached(served_file, tmp_path):
     with pytest.raises(UserError, match=r"cannot download sci-medium.*404"):
         load_network("sci-medium")
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("name", PACKAGED_MODELS)
+def test_packaged_model_is_the_network_of_its_recipe(name):
+    model = PACKAGED_MODELS[name]
+    assert type(load_network(name)).__name__ == model.network
+    assert f"type: {model.network}\n" in find_option_file(model.recipe).read_text()
 
 
 def test_models_command_lists_sources_and_marks_untried_weights(capsys):

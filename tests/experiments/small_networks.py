@@ -16,6 +16,9 @@ SMALL_NETWORK_OPTIONS = {
     "LEDNet": {"channels": [8, 8, 16, 16]},
     "RetinexMamba": {"n_feat": 8, "num_blocks": [1, 1, 1]},
     "WaveMamba": {"wf": 16, "n_l_blocks": [1, 1, 1], "n_h_blocks": [1, 1, 1]},
+    "SNRAware": {"nf": 4, "n_layers": 1},
+    "DarkIR": {"width": 4, "enc_blk_nums": [1], "dec_blk_nums": [1], "middle_blk_num_enc": 1, "middle_blk_num_dec": 1},
+    "ZeroDCE": {"width": 4},
     "CWNet": {"n_l_blocks": [1] * 5, "n_h_blocks": [1] * 5},
 }
 

@@ -16,6 +16,8 @@ SMALL_NETWORK_OPTIONS = {
     "RetinexFormer": {"n_feat": 4, "num_blocks": [1, 1, 1]},
     "RetinexMamba": {"n_feat": 8, "num_blocks": [1, 1, 1]},
     "SNRAware": {"nf": 4, "n_layers": 1},
+    "DarkIR": {"width": 4, "enc_blk_nums": [1], "dec_blk_nums": [1], "middle_blk_num_enc": 1, "middle_blk_num_dec": 1},
+    "ZeroDCE": {"width": 4},
 }
 
 

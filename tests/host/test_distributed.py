@@ -73,9 +73,8 @@ def test_ranks_stay_synchronized_for_plus_networks_skipped_steps_and_signals(tmp
 @pytest.mark.slow
 def test_ranks_stay_synchronized_for_other_recipes(tmp_path, pairs):
     recipes = {name: load_recipe(name, pairs) for name in RECIPES if name not in QUICK_RECIPES}
-    other_networks = {"NightUNetPlus", "DarkIRPlus", "SCIPlus", "SNRAwarePlus", "ZeroDCEPlus"}
     tested_networks = {load_recipe(name, pairs)["network_g"]["type"] for name in RECIPES}
-    assert tested_networks >= {name for name in NETWORKS if "Plus" in name} - other_networks
+    assert tested_networks >= {name for name in NETWORKS if "Plus" in name}
     for name, records in train_on_two_ranks(recipes, tmp_path).items():
         assert_data_parallel(*records, name)
 

@@ -68,6 +68,7 @@ def parametrize_recipes():
     for file in sorted(FINAL_STAGES, key=lambda file: len(file.parts)):
         summary = summarize_recipe(file)
         is_slow = summary in summaries or (len(file.parts) > 1 and "FDN" in file.name)
+        is_slow |= file.stem.endswith(("DarkIR_plus", "SCI_plus", "SNRAware_plus"))  # Eq. 14 is the same for all
         yield pytest.param(file, id=file.as_posix(), marks=[pytest.mark.slow] if is_slow else [])
         summaries.add(summary)
 

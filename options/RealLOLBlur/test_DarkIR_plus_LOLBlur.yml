@@ -1,0 +1,30 @@
+# Scores the last checkpoint of train_DarkIR_plus.yml for LOL-Blur, on Real-LOL-Blur: 8-bit RGB, no mean-matching, no
+# ensemble.
+# Written by generate.py: copy it before you edit it.
+name: DarkIR_plus_LOLBlur_on_RealLOLBlur
+model_type: ADLLIEModel
+scale: 1
+num_gpu: auto
+manual_seed: 100
+
+datasets:
+  val:
+    name: RealLOLBlur
+    type: PDSPairedDataset
+    dataroot_lq: datasets/RealLOLBlur/test/lq.lmdb  # an LMDB or a directory
+    dataroot_gt: ~
+
+network_g:
+  type: DarkIRPlus
+  width: 32  # 64 for DarkIR-l
+
+path:
+  pretrain_network_g: experiments/DarkIR_plus_LOLBlur/models/net_g_latest.pth
+
+val:
+  save_img: true
+  suffix: ~
+  metrics:
+    niqe: {type: calculate_niqe, crop_border: 0, convert_to: gray}
+    # brisque: {type: calculate_brisque}  # these two need extras and downloads: see docs/metrics.md
+    # pi: {type: calculate_pi}

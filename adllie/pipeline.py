@@ -34,9 +34,10 @@ from adllie_model.srgb import apply_soft_gain, decode_srgb, encode_srgb
 
 _CPU, _UINT16, _FLOAT32 = torch.device("cpu"), np.dtype(np.uint16), np.dtype(np.float32)
 _RESIDUAL_GAIN = 3  # the part of the automatic gain, on sRGB values, that the input gain leaves to the tone mapping
+_HIGHLIGHT_QUANTILE, _HIGHLIGHT_LEVEL = 0.99, 0.6  # it leaves less while the highlights are below this level
 # The camera curve of raw files, fitted by eye to Nikon's and Canon's previews. The pivot is the value that it keeps.
 _CURVE_TOE, _CURVE_SLOPE, _CURVE_PIVOT = 8 / 255, 1.45, 0.35
-_RAW_LOG_GAIN_WEIGHTS = (0.7, 0.3)  # of the global and the shadow gain; in full, they would undo that curve
+_RAW_LOG_GAIN_WEIGHTS = (0.6, 0.3)  # of the global and the shadow gain; in full, they would undo that curve
 _CPU_STRIP_PIXELS = 2**16  # fits in the cache
 _GPU_STRIP_PIXELS = 2**22  # amortizes the kernel launches, in about 0.4 GB
 
@@ -72,21 +73,28 @@ def _measure_exposure(srgb: np.ndarray, needs_camera_curve: bool = False) -> Ten
         return _estimate_exposure(tone_mapping.compute_thumbnail(samples), needs_camera_curve)
 
 
-def measure_input_gain(photo: DecodedImage) -> float:
-    """Return the linear gain that precedes the network, which is 1 unless `photo` is from a raw file and very dark.
+def _to_linear_gain(srgb_gain: float, level: float) -> float:
+    before, after = decode_srgb(max(level, 1e-9) * np.array([1, srgb_gain]))
+    return float(after / before)
+
+
+def measure_input_gain(photo: DecodedImage, needs_tone_mapping: bool = True) -> float:
+    """Return the linear gain that precedes the network, which is 1 unless `photo` is from a raw file and dark.
 
     The network and the tone mapping are made for 8-bit photos, whose lowest levels are mostly rounding error and
-    compression artifacts. They would smooth away the detail and color that a raw file has there.
+    compression artifacts. They would smooth away the detail and color that a raw file has there. The camera curve
+    needs a nearly normal exposure, or it would make the shadows black.
     """
     if not photo.is_raw:
         return 1.0
     samples = sample_pixels(to_visible_srgb(photo))
-    srgb_gain = math.exp(_measure_exposure(samples)[0, 0]) / _RESIDUAL_GAIN
-    if srgb_gain <= 1:
-        return 1.0
-    mean_level = max(float(to_unit_range(samples).mean()), 1e-9)
-    before, after = decode_srgb(np.array([mean_level, mean_level * srgb_gain]))
-    return float(after / before)
+    automatic_gain = math.exp(_measure_exposure(samples)[0, 0])
+    gain = max(_to_linear_gain(automatic_gain / _RESIDUAL_GAIN, float(to_unit_range(samples).mean())), 1.0)
+    if not needs_tone_mapping:
+        return gain
+    thumbnail = tone_mapping.compute_thumbnail(upload_images([samples], _CPU))
+    highlight = max(float(thumbnail.amax(1).quantile(_HIGHLIGHT_QUANTILE)), 1e-9)
+    return max(gain, _to_linear_gain(min(_HIGHLIGHT_LEVEL / highlight, automatic_gain), highlight))
 
 
 def _apply_input_gain(srgb: np.ndarray, gain: float) -> np.ndarray:
@@ -120,7 +128,8 @@ def restore_photos(
     engine: Engine, photos: list[DecodedImage], progress_callback: ProgressCallback = ignore_progress
 ) -> Iterator[Restoration | UserError]:
     """Run the stages that depend on no option, and yield each photo's restoration or error."""
-    items = zip(photos, map(to_visible_srgb, photos), map(measure_input_gain, photos), strict=True)
+    gains = (measure_input_gain(photo, engine.network.needs_tone_mapping) for photo in photos)
+    items = zip(photos, map(to_visible_srgb, photos), gains, strict=True)
     inputs = (((photo, srgb, gain), _apply_input_gain(srgb, gain)) for photo, srgb, gain in items)
     for (photo, srgb, gain), output in engine.restore_arrays(inputs, len(photos), progress_callback):
         yield output if isinstance(output, UserError) else Restoration(photo, srgb, _to_array(output, _FLOAT32), gain)
@@ -150,14 +159,14 @@ class Pipeline:
         self._device = _CPU if device.type == "mps" else device
         self._locked_gain = self._locked_exposure = None
         if reference is not None:
-            self._locked_gain = measure_input_gain(reference)
+            self._locked_gain = measure_input_gain(reference, needs_tone_mapping)
             srgb = _apply_input_gain(to_visible_srgb(reference), self._locked_gain)
             self._locked_exposure = _measure_exposure(srgb, reference.is_raw)
 
     def prepare_input(self, photo: DecodedImage) -> tuple[np.ndarray, np.ndarray]:
         """Return the photo's sRGB pixels before the input gain, for `blend_result`, and after it."""
         srgb = to_visible_srgb(photo)
-        return srgb, _apply_input_gain(srgb, self._locked_gain or measure_input_gain(photo))
+        return srgb, _apply_input_gain(srgb, self._locked_gain or measure_input_gain(photo, self._needs_tone_mapping))
 
     def enhance_arrays(
         self,

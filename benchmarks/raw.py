@@ -89,7 +89,7 @@ def measure_exposure_level(engine, scenes, exposure, directory, include_libraw):
     libraw_means = np.mean(libraw_scores, 0)
     row = [*np.mean(scores, 0), libraw_means.max()]
     settings = ", ".join(map(str, LIBRAW_SETTINGS[libraw_means.argmax()].values())) if include_libraw else ""
-    print(f"{FULL_SCALE_ELECTRONS * exposure:4.0f} electrons at white: {format_scores(row)} {settings}")
+    print(f"{FULL_SCALE_ELECTRONS * exposure:4.0f} electrons at white: {format_scores(row)} {settings}".rstrip())
     return row
 
 

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -36,7 +37,7 @@ _D65 = (0.3127, 0.329)
 def build_profile(primaries: tuple[float, ...] | None = None) -> bytes:
     """Return the ICC profile of sRGB, or of its curve and white point with other `primaries`."""
     curve = decode_srgb(np.linspace(0, 1, 1024)).astype(np.float32)
-    options = {"whitepoint": _D65, "primaries": primaries, "transferfunction": curve}
+    options: dict[str, Any] = {"whitepoint": _D65, "primaries": primaries, "transferfunction": curve}
     profile = bytearray(imagecodecs.cms_profile("rgb", **options) if primaries else imagecodecs.cms_profile("srgb"))
     profile[_ICC_DATE_BYTES] = _FIXED_ICC_DATE  # the current time would make equal results differ
     return bytes(profile)

@@ -61,14 +61,14 @@ def test_very_dark_shot_gives_the_colors_of_a_brighter_one(tmp_path):
     assert np.abs(dark / 257 - bright / 257).mean() < 4
 
 
-def test_night_sky_is_darkened_and_the_subject_is_brightened(tmp_path):
+def test_night_sky_is_darkened_more_than_the_subject(tmp_path):
     scene = np.full((96, 128, 3), 0.02)
-    scene[:48] = 0
+    scene[:48], scene[-3:] = 0, 0.3  # the sky and a lit strip
     dark_current = 8  # equal in all channels, so the white balance makes it magenta
     photo = read_photo(write_dng(tmp_path / "a.dng", expose_sensor(scene) + dark_current))
     before, after = photo.pixels, adllie.enhance(photo, denoise=0).pixels
-    assert after[:40].max() / after[56:].mean() < 0.7 * before[:40].max() / before[56:].mean()
-    assert after[56:].mean() > 1.2 * before[56:].mean()
+    assert after[:40].max() / after[56:88].mean() < 0.5 * before[:40].max() / before[56:88].mean()
+    assert after[56:88].mean() > 0.8 * before[56:88].mean()
 
 
 def test_camera_curve_is_monotonic_and_keeps_black_white_and_grey(tmp_path):

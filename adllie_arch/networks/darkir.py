@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adllie_arch.backbone import Backbone, Outputs, Site, count_children
+from adllie_arch.cpu.dispatch import is_cpu_inference
 from adllie_arch.cpu.patches import in_patches
 from adllie_arch.defence.plus import Plus
 from adllie_arch.layers.basic import ChannelNorm, ChannelsLast, build_depthwise_conv, build_named_sequence, conv
 from adllie_arch.layers.fft import irfft2, rfft2
 from adllie_arch.precision import float32
+
+_MAX_FAST_PADDING = 4  # with more, a CPU's depthwise convolution is several times slower than padding first
 
 
 def _multiply_halves(features: Tensor) -> Tensor:
@@ -37,6 +40,17 @@ class AmplitudeMLP(nn.Module):
         return irfft2(real * gain, imag * gain, features.shape[3]).contiguous(memory_format=torch.channels_last)
 
 
+class DilatedDepthwiseConv(nn.Conv2d):
+    def __init__(self, channels: int, dilation: int) -> None:
+        super().__init__(channels, channels, 3, padding=dilation, dilation=dilation, groups=channels)
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.dilation[0] <= _MAX_FAST_PADDING or not is_cpu_inference(features):
+            return super().forward(features)
+        padded = F.pad(features, self.dilation * 2)
+        return F.conv2d(padded, self.weight, self.bias, dilation=self.dilation, groups=self.groups)
+
+
 class GatedBlock(nn.Module):
     """The first half of both blocks: gated depthwise convolutions with channel attention."""
 
@@ -46,7 +60,7 @@ class GatedBlock(nn.Module):
         self.halo = 1 + max(dilations)
         self.norm1, self.norm2 = ChannelNorm(channels, eps=1e-6), ChannelNorm(channels, eps=1e-6)
         self.conv1, self.conv3 = conv(channels, hidden, 1), conv(channels, channels, 1)
-        depthwise = (nn.Conv2d(hidden, hidden, 3, padding=step, dilation=step, groups=hidden) for step in dilations)
+        depthwise = (DilatedDepthwiseConv(hidden, step) for step in dilations)
         self.branches = nn.ModuleList(build_named_sequence(branch=nn.Sequential(layer)) for layer in depthwise)
         self.sca = nn.Sequential(nn.Identity(), conv(channels, channels, 1))  # index 0 is upstream's pooling layer
         self.beta, self.gamma = (nn.Parameter(torch.zeros(1, channels, 1, 1)) for _ in range(2))

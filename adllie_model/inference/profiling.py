@@ -124,7 +124,8 @@ def describe_timing(protocol: dict[str, Any]) -> list[str]:
     mode = "with train.fast's optimizations" if protocol["fast"] else "in eager float32"
     return [
         "Batch size {batch_size} on {device}, CPU threads: {threads}, PyTorch {torch}.".format(**protocol),
-        f"Latency is the median {mode}. FLOPs count convolutions and matrix products only.",
+        f"Latency is the median {mode}.",
+        "FLOPs count convolutions and matrix products only.",
     ]
 
 

@@ -38,10 +38,7 @@ class BatchPlanner:
 
     def __call__(self, data: Mapping[str, Any], iteration: int) -> Batch:
         rng = np.random.default_rng([self.seed, _RANDOM_STREAM, iteration, self.rank])
-        data = {
-            "gt": data["lq"],
-            **data,
-        }  # for a set without references; `build_objective` ensures that no loss reads it
+        data = {"gt": data["lq"], **data}  # `build_objective` ensures that no loss reads a missing reference
         pair_keys = [pair for pair in _PAIR_KEYS if pair[0] in data]
         keys = (*itertools.chain(*pair_keys), "others", *DRAW_KEYS, "attacked")
         batch = {key: data[key] for key in keys if key in data}

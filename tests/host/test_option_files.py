@@ -58,7 +58,7 @@ def summarize_recipe(file):
     """Return what selects code paths: the network, the active losses and the keys, but no paths or loss weights."""
     opt = load_small_options(file)
     train = opt["train"]
-    losses = {key: loss["type"] for key, loss in train.items() if key.endswith("_opt") and loss.get("loss_weight", 1)}
+    losses = {key: loss["type"] for key, loss in train.items() if key.endswith("_opt") and loss["loss_weight"]}
     return repr([opt["network_g"], losses, sorted(train), sorted(opt["datasets"]["train"])])
 
 
@@ -106,7 +106,7 @@ def test_recipe_trains_with_all_losses_and_test_files_score_its_checkpoint(run_p
     for opt in map(load_small_options, stages):
         lines = run_pipeline(opt)
         log_names = {"pixel_opt": "pix", "perceptual_opt": "percep"}
-        keys = [key for key, loss in opt["train"].items() if key.endswith("_opt") and loss.get("loss_weight", 1)]
+        keys = [key for key, loss in opt["train"].items() if key.endswith("_opt") and loss["loss_weight"]]
         keys += ["exposure_opt"] * opt["network_g"].get("meter", False)
         terms = [get_logged_values(lines, "l_" + log_names.get(key, key[:-4])) for key in keys]
         assert np.min(terms) > 0

@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from adllie.photos.network_loading import list_weight_files, open_network
     from adllie.ui.library import open_library
+    from adllie_arch.weights import get_packaged_path
     from adllie_model.inference.engine import Engine
 
     for package in ("uvicorn", "starlette"):
@@ -38,9 +40,12 @@ def run(arguments: argparse.Namespace) -> None:
         engine = Engine(
             shared.open_command_network(arguments.weights, arguments.settings), arguments.device, arguments.memory
         )
+        draft_engine = None
+        if list_weight_files(arguments.weights) == [get_packaged_path()]:
+            draft_engine = Engine(open_network(get_packaged_path("fast")), arguments.device, arguments.memory)
         url = f"http://{HOST}:{listener.getsockname()[1]}/"
         try:
-            with open_library(engine) as library, run_server(library, listener) as server_thread:
+            with open_library(engine, draft_engine) as library, run_server(library, listener) as server_thread:
                 console.print_result(url)
                 console.print_notice("open this address in a browser; Ctrl-C stops the server")
                 if arguments.open_browser:  # `webbrowser.open` may wait until the browser exits

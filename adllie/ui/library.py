@@ -81,10 +81,10 @@ class Entry:
 
 
 class Library:
-    """Stores each entry's files under `directory`. All methods are thread-safe."""
+    """Stores each entry's files under `directory`. All methods are thread-safe. `draft_engine` restores the drafts."""
 
-    def __init__(self, engine: Engine, directory: Path) -> None:
-        self.engine, self.directory = engine, directory
+    def __init__(self, engine: Engine, directory: Path, draft_engine: Engine | None = None) -> None:
+        self.engine, self.directory, self.draft_engine = engine, directory, draft_engine or engine
         self._entries: dict[str, Entry] = {}
         self._access_times: dict[str, float] = {}  # by owner
         self._lock = threading.RLock()
@@ -174,8 +174,8 @@ class Library:
             np.save(path := self.directory / entry.identifier / f"{name}.npy", np.ascontiguousarray(array))
             return np.asarray(np.load(path, mmap_mode="r"))
 
-        def restore_photo(photo: Photo, progress_callback: Callable[[float], None]) -> Restoration:
-            (result,) = restore_photos(self.engine, [photo], progress_callback)
+        def restore_photo(engine: Engine, photo: Photo, progress_callback: Callable[[float], None]) -> Restoration:
+            (result,) = restore_photos(engine, [photo], progress_callback)
             if isinstance(result, UserError):
                 raise result
             return result
@@ -189,9 +189,10 @@ class Library:
         srgb = to_visible_srgb(photo)
         entry.exposure_reference = Photo(sample_pixels(srgb), format=photo.format)  # `format` determines the input gain
         if math.prod(entry.size) >= MIN_DRAFT_PIXELS:
-            entry.draft = restore_photo(Photo(_reduce_array(srgb, DRAFT_SIDE), format=photo.format), ignore_progress)
+            reduced = Photo(_reduce_array(srgb, DRAFT_SIDE), format=photo.format)
+            entry.draft = restore_photo(self.draft_engine, reduced, ignore_progress)
         del srgb  # it may be a copy, which the network's pass makes again
-        _, srgb, restored, input_gain = restore_photo(photo, update_progress)
+        _, srgb, restored, input_gain = restore_photo(self.engine, photo, update_progress)
         is_view = np.may_share_memory(srgb, photo.pixels)
         photo = photo.replace_fields(pixels=move_array(photo.pixels, "pixels"))
         srgb = to_visible_srgb(photo) if is_view else move_array(srgb, "srgb")
@@ -199,12 +200,12 @@ class Library:
 
 
 @contextlib.contextmanager
-def open_library(engine: Engine) -> Iterator[Library]:
+def open_library(engine: Engine, draft_engine: Engine | None = None) -> Iterator[Library]:
     """Provide a library in a temporary directory that only the current user can read, and remove it on exit."""
     with tempfile.TemporaryDirectory(prefix="adllie-ui-", ignore_cleanup_errors=True) as parent:
         (directory := Path(parent, "active")).mkdir()
         try:
-            with contextlib.closing(Library(engine, directory)) as library:
+            with contextlib.closing(Library(engine, directory, draft_engine)) as library:
                 yield library
         finally:
             with contextlib.suppress(OSError):  # after the rename, no running thread can add a file

@@ -11,8 +11,9 @@ import torch
 from PIL import Image
 
 from adllie_model.image_io.photo import Photo
+from adllie_model.inference.engine import Engine
 from tests.image_io.dng import write_dng
-from tests.photos.conftest import make_dark_image, read_files, run_cli
+from tests.photos.conftest import build_gain_network, make_dark_image, read_files, run_cli
 from tests.ui.conftest import Client, wait_until, write_noisy_photo
 
 
@@ -197,3 +198,13 @@ def test_archive_keeps_every_photo_of_one_name(client, tmp_path):
         widths = {name: Image.open(io.BytesIO(archive.read(name))).width for name in archive.namelist()}
         assert {member.external_attr >> 16 for member in archive.infolist()} == {0o100644}
     assert widths == {"a.png": 20, "2/a.png": 30, "3/A.PNG": 40}
+
+
+def test_draft_engine_restores_only_the_reduced_copy(library, client, tmp_path, monkeypatch):
+    for name, value in ("MIN_DRAFT_PIXELS", 1), ("DRAFT_SIDE", 16):
+        monkeypatch.setattr(f"adllie.ui.library.{name}", value)
+    network, widths = build_gain_network(2), []
+    network.register_forward_pre_hook(lambda module, inputs: widths.append(inputs[0].shape[-1]))
+    library.draft_engine = Engine(network, "cpu")
+    client.restore_files(write_noisy_photo(tmp_path / "a.png"))
+    assert (set(widths), client.list_photos()[0]["state"]) == ({16}, "done")

@@ -32,5 +32,5 @@ nav:
   - install.md
   - Tutorials: [own-network.md, pytorch.md]
   - How-to: [photos.md, raw.md, video.md, ui.md, calibration.md, finetune.md, datasets.md, training.md, robustness.md, ablations.md, paper.md, add-a-backbone.md]
-  - Reference: [commands.md, options.md, keys.md, api.md, networks.md, results.md, metrics.md, formats.md]
+  - Reference: [commands.md, options.md, keys.md, api.md, networks.md, results.md, tone-mapping.md, metrics.md, formats.md]
   - Background: [method.md, defence-study.md, speed.md, selective-scan.md, architecture.md]

@@ -227,7 +227,7 @@ class Pipeline:
 
         def map_strip(top: int) -> None:
             strip = upload_mix(lambda pixels: pixels[top : top + row_count])
-            strip = tone_mapping.apply_parameters(strip, parameters, (top, 0), (height, width))
+            strip = tone_mapping.apply_parameters(strip, parameters, top, height)
             torch.from_numpy(result[top : top + row_count]).copy_(quantize_images(strip, dtype)[0])
 
         # On the current stream, the download would wait for the network's next batch, and then leave the device idle.

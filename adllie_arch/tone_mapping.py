@@ -3,7 +3,7 @@
     thumbnail = compute_thumbnail(image)
     exposure = estimate_exposure(thumbnail)  # a series or a video shares or smooths this
     parameters = build_parameters(thumbnail, exposure)
-    result = apply_parameters(image, parameters)  # or tile by tile
+    result = apply_parameters(image, parameters)  # or strip by strip
 
 Images are (B, 3, H, W) sRGB on [0, 1]. No step reads a tensor on the host, so all export to ONNX at any image size.
 The estimates are (B, 1, 1, 1), and continuous in the pixels, so they suit video.
@@ -25,24 +25,25 @@ _SAMPLE_COUNT = THUMBNAIL_SIZE * _POOL_SIZE
 
 LEVEL = 1 / 255  # one 8-bit level
 SHOULDER_END = 245 * LEVEL  # no value is raised above this, and values above it are unchanged
-_CHROMA_OFFSET = 4 * LEVEL
 _EPSILON = 1e-6
 
-# The constants of the estimates were chosen on the development photos of docs/results.md.
-_MAX_GAIN, _MAX_SHADOW_GAIN = 24.0, 7.0
-_TARGET_MEAN, _TARGET_HIGHLIGHT, _TARGET_SHADOW = 125 * LEVEL, 180 * LEVEL, 120 * LEVEL
-_NIGHT_LOG_OFFSET = 0.25  # lowers the log of _TARGET_SHADOW in a night scene
-_BACKLIGHT_LOG_OFFSET = 0.4  # raises it for a subject in front of daylight
-_MAX_BLACK_LEVEL, _MIN_GREEN_CAST, _MAX_GREEN_EXCESS = 6 * LEVEL, LEVEL, 3 * LEVEL
+# These constants were chosen on the development photos of docs/tone-mapping.md.
+_MAX_GAIN, _MAX_SHADOW_GAIN = 32.0, 7.0
+_TARGET_MEAN, _TARGET_HIGHLIGHT, _TARGET_SHADOW = 158 * LEVEL, 231 * LEVEL, 190 * LEVEL
+_HIGHLIGHT_AREAS = (0.01, 0.06)  # the highlights lie between these fractions of the frame, brightest first
+_DARK_LEVELS, _DAYLIGHT_LEVELS = (140, 60), (130, 180)  # where the masks are 0 and 1
+_NIGHT_REDUCTION = 0.5  # of both log gains
+_MAX_BLACK_LEVEL, _MAX_GREEN_CAST = 6 * LEVEL, 1.5 * LEVEL
+_CHROMA_THRESHOLD = 3.2 * LEVEL  # colour this faint is mostly rounding error or a cast, and gets half of the gain
 
 _LOG_GAIN_PER_EV = math.log(2) / 2.2  # gains multiply gamma-encoded values
 _EXTRA_LOG_SHADOW_GAIN = math.log(2.5)  # added at shadows=2
 _MAX_LOG_SHADOW_GAIN = 2.1  # the mapping is monotonic up to 2.25
+_FIXED_BLACK = 16 * LEVEL  # darker results get less than half of a strong setting
 _LOG_OFFSET = 5 * LEVEL
 _FILTER_RADIUS = 6  # in thumbnail pixels
 _EDGE_VARIANCE = 0.02  # of log brightness; the guided filter preserves variations above this
 _DETAIL_WEIGHT = 0.6  # 0 is one global curve; 1 preserves all local contrast
-
 
 _LUMA_WEIGHTS = (0.2126, 0.7152, 0.0722)
 _LOG_GAIN_PER_TEMPERATURE, _LOG_GAIN_PER_TINT = 0.25, 0.2  # of red against blue, and of both against green
@@ -92,53 +93,16 @@ def compute_thumbnail(image: Tensor) -> Tensor:
     return F.avg_pool2d(promote_to_float32(image).clamp(0, 1), _POOL_SIZE)
 
 
-def _upsample_axis(planes: Tensor, axis: int, start: int, count: int, length: int) -> Tensor:
-    """Linearly resize `axis` (2 or 3) of thumbnail-sized `planes` to `length`; return `count` pixels from `start`."""
-    pixel_index = torch.arange(count, device=planes.device) + start
-    position = ((pixel_index.to(planes.dtype) + 0.5) * THUMBNAIL_SIZE / length - 0.5).clamp(0, THUMBNAIL_SIZE - 1)
-    lower_index = position.floor().clamp(max=THUMBNAIL_SIZE - 2)
-    weight = position - lower_index
-    lower, upper = (planes.index_select(axis, lower_index.long() + offset) for offset in (0, 1))
-    return lower + (upper - lower) * (weight[:, None] if axis == 2 else weight)
-
-
-def _compute_brightness(image: Tensor) -> Tensor:
-    """Return (B, 1, H, W), halfway between the largest channel and the channel mean."""
-    red, green, blue = image.split(1, 1)
-    return torch.maximum(torch.maximum(red, green), blue) / 2 + (red + green + blue) / 6
-
-
-def _compute_green_excess(red: Tensor, green: Tensor, blue: Tensor) -> Tensor:
-    return (green - (red + blue) / 2).clamp(min=0)
-
-
-def _apply_curve(value: Tensor, gain: Tensor) -> Tensor:
-    """Multiply small values by `gain`, which is at least 1, and roll off towards SHOULDER_END."""
-    relative = (value / SHOULDER_END).clamp(max=1)
-    return value * gain * (1 + (gain * gain - 1) * relative * relative).rsqrt()
+def _apply_curve(value: Tensor, inverse_gain: Tensor) -> Tensor:
+    """Divide small values by `inverse_gain`, which is at most 1, and roll off towards SHOULDER_END."""
+    relative = (value * (1 / SHOULDER_END)).clamp_(max=1).square_()
+    return relative.addcmul_(1 - relative, inverse_gain.square()).rsqrt_().mul_(value)
 
 
 def _solve_gain(value: Tensor, target: float) -> Tensor:
     """Return the gain at which `_apply_curve` maps `value` to `target`, which is below SHOULDER_END."""
     relative = (value / SHOULDER_END).clamp(_EPSILON, 1)
     return ((1 / (relative * relative) - 1) / ((SHOULDER_END / target) ** 2 - 1)).sqrt()
-
-
-def _brighten_image(image: Tensor, gain: Tensor, black_level: Tensor, green_cast: Tensor) -> Tensor:
-    """Apply `gain` without amplifying the black level or the green cast. All three broadcast to (B, 1, H, W)."""
-    red, green, blue = image.split(1, 1)
-    amplified_fraction = 1 - 1 / gain
-    # Only an excess of green is reduced, so grey cannot turn magenta, and red, orange and blue light keep their colour.
-    excess, threshold = _compute_green_excess(red, green, blue), green_cast * amplified_fraction
-    green = green - excess * threshold * (excess * excess + threshold * threshold + _EPSILON**2).rsqrt()
-
-    peak = torch.maximum(torch.maximum(red, green), blue)
-    black_weight = black_level / (peak + black_level + _EPSILON)
-    new_peak = _apply_curve(peak, gain + (1 - gain) * black_weight)
-    # One factor for all channels preserves hue. sRGB is a power law with an offset, so a change of exposure scales
-    # chroma by less than brightness; without the offset, dark colours would come out oversaturated.
-    chroma_gain = (new_peak + _CHROMA_OFFSET) / (peak + _CHROMA_OFFSET)
-    return torch.cat([red, green, blue], 1) * chroma_gain + (new_peak - peak * chroma_gain)
 
 
 def _compute_ramp(value: Tensor, start: float, end: float) -> Tensor:
@@ -156,29 +120,21 @@ def _compute_mean(plane: Tensor, weights: Tensor | None = None) -> Tensor:
     return _compute_mean(plane * weights) / (_compute_mean(weights) + _EPSILON)
 
 
-def _dilate_plane(plane: Tensor, radius: int) -> Tensor:
-    return F.max_pool2d(plane, 2 * radius + 1, 1, radius)
+def _compute_geometric_mean(plane: Tensor) -> Tensor:
+    return _compute_mean((plane + _EPSILON).log()).exp()
 
 
-def _measure_detail(brightness: Tensor) -> Tensor:
-    """Return 0 in flat regions, such as a sky or a backdrop, and 1 where relative contrast is high."""
-    maximum, minimum = _dilate_plane(brightness, 1), -_dilate_plane(-brightness, 1)
-    return _compute_ramp((maximum - minimum) / (maximum + 12 * LEVEL), 0.04, 0.25)
+def _dilate_plane(plane: Tensor) -> Tensor:
+    """Return the maximum of each 3x3 neighbourhood."""
+    plane = F.pad(plane, (1, 1, 1, 1), mode="replicate")
+    plane = plane[..., :-2].maximum(plane[..., 1:-1]).maximum(plane[..., 2:])
+    return plane[:, :, :-2].maximum(plane[:, :, 1:-1]).maximum(plane[:, :, 2:])
 
 
-def _estimate_log_gain(thumbnail: Tensor, brightness: Tensor, detail: Tensor) -> Tensor:
-    """Raise the mean to its target, unless the highlights reach theirs first: lamps keep a night scene dark."""
-    mean = _compute_mean(brightness)
-    # Flat black regions have little weight, so a subject on a black backdrop is metered by itself.
-    weights = torch.maximum(detail, _compute_level_mask(brightness, 20, 60)) + 0.05
-    peak = thumbnail.amax(1, keepdim=True)
-    highlight = _compute_mean(peak**6, weights) ** (1 / 6)
-    gain = torch.minimum(_solve_gain(mean, _TARGET_MEAN), _solve_gain(highlight, _TARGET_HIGHLIGHT))
-    log_gain = gain.clamp(1, _MAX_GAIN).log()
-    # A moderately low mean is underexposure only if the top of the range is unused; otherwise the subject is dark.
-    headroom = _compute_level_mask(_compute_mean(peak**16) ** (1 / 16), 135, 100)
-    weight = torch.maximum(_compute_level_mask(mean, 62, 35), headroom * _compute_level_mask(mean, 85, 55))
-    return log_gain * weight * _compute_ramp(log_gain, 0.35, 0.8)  # well-exposed photos vary by a small gain
+def _measure_highlights(brightness: Tensor) -> Tensor:
+    """Return the geometric mean of the pixels that _HIGHLIGHT_AREAS selects, which a small light hardly changes."""
+    start, end = (round(area * THUMBNAIL_SIZE**2) for area in _HIGHLIGHT_AREAS)
+    return _compute_geometric_mean(brightness.flatten(2).topk(end).values[:, :, None, start:])
 
 
 def _compute_coordinates(device: torch.device) -> tuple[Tensor, Tensor]:
@@ -187,44 +143,32 @@ def _compute_coordinates(device: torch.device) -> tuple[Tensor, Tensor]:
     return column.transpose(2, 3), column
 
 
-def _estimate_shadow_weight(brightness: Tensor, detail: Tensor) -> Tensor:
-    """Return 1 if the subject is in shadow, as in a backlit or night photo, and 0 if it is well lit."""
+def _estimate_night(relative: Tensor, eroded: Tensor, contrast: Tensor, unclipped: Tensor) -> Tensor:
+    """Return 1 if the highlights are small and scattered or the sky is black, unless there is a window or daylight.
+
+    `relative` is the dilated brightness over that of the highlights.
+    """
+    highlight_weights = _compute_ramp(relative, 0.5, 1) * _compute_ramp(relative, 5, 3) * unclipped
+    scattered = _compute_ramp(_compute_mean(contrast, highlight_weights), 0.22, 0.5)
+    top_weights = _compute_ramp(_compute_coordinates(relative.device)[0], -0.3, -0.7)
+    black_sky = _compute_ramp(_compute_mean(_compute_ramp(relative, 0.3, 0.15), top_weights), 0.75, 0.97)
+    daylight_area = _compute_mean(_compute_level_mask(eroded, *_DAYLIGHT_LEVELS))
+    return scattered.maximum(black_sky) * _compute_ramp(daylight_area, 0.05, 0.012)
+
+
+def _estimate_darkness(brightness: Tensor, dilated: Tensor, detail: Tensor) -> Tensor:
+    """Return 1 if the subject is in shadow, as in an underexposed, backlit or night photo, and 0 if it is well lit.
+
+    The weights of `score` are rounded from a logistic regression.
+    """
     row, column = _compute_coordinates(brightness.device)
-    centre_weights = (-1.2 * (row * row + column * column)).exp()
-    dark = _compute_level_mask(_dilate_plane(brightness, 2), 90, 40)  # excludes the outline of a lit subject
-    midtone = _compute_level_mask(brightness, 60, 90) * _compute_level_mask(brightness, 180, 140)
-    light, highlight = _compute_level_mask(brightness, 130, 180), _compute_level_mask(brightness, 160, 220)
-    dark_area, midtone_area = _compute_mean(dark, centre_weights), _compute_mean(midtone, centre_weights)
-    highlight_area = _compute_mean(highlight)
-
-    # First cue: much of the detail is in shadow, in front of a smooth sky or window.
-    backlight = 0.25 * _compute_mean(light * (1 - detail), centre_weights) + 0.4 * highlight_area
-    score = 0.8 * _compute_mean(dark, detail * centre_weights) + 0.2 * dark_area - 0.35 * midtone_area
-    score = score + backlight.clamp(max=0.22)  # a white backdrop alone is not enough
-    detail_cue = _compute_ramp(score, 0.2, 0.36) * _compute_ramp(dark_area, 0.05, 0.2)
-
-    # Second cue, for a textured background: large shadows and highlights, with few midtones between them.
-    contrast_cue = _compute_ramp(dark_area + 1.2 * highlight_area - 0.6 * midtone_area, 0.18, 0.28)
-    contrast_cue = contrast_cue * _compute_ramp(dark_area, 0.14, 0.22)
-    contrast_cue = contrast_cue * _compute_ramp(_compute_mean(detail, dark), 0.28, 0.42)  # not a plain backdrop
-
-    # Light regions only at the bottom are a lit foreground, such as snow, rather than a backlight.
-    bottom, top = (_compute_mean(light, _compute_ramp(row, 0, end)) for end in (0.5, -0.5))
-    return torch.maximum(detail_cue, contrast_cue) * _compute_ramp(bottom - top, 0.6, 0.3)
-
-
-def _estimate_log_shadow_gain(brightness: Tensor, detail: Tensor, log_gain: Tensor) -> Tensor:
-    """Compare the geometric mean of the shadows, after the global gain, with its target."""
-    exposed = _apply_curve(brightness, log_gain.exp())
-    weights = (detail + 0.1) * _compute_level_mask(exposed, 130, 40) + 1e-3
-    deficit = math.log(_TARGET_SHADOW) - _compute_mean((exposed + 8 * LEVEL).log(), weights)
-    # Highlights that limit the global gain but cover a small area are lamps, not daylight.
-    light_area = _compute_mean(_compute_level_mask(brightness, 130, 180))
-    night_weight, shadow_weight = _compute_ramp(light_area, 0.15, 0.05), _estimate_shadow_weight(brightness, detail)
-    offset = _BACKLIGHT_LOG_OFFSET * shadow_weight * (1 - night_weight) - _NIGHT_LOG_OFFSET * night_weight
-    deficit = deficit + offset * _compute_ramp(log_gain, 1.2, 0.6)
-    weight = torch.maximum(shadow_weight, _compute_ramp(log_gain, 0.1, 0.8))
-    return weight * deficit.clamp(0, math.log(_MAX_SHADOW_GAIN))
+    centre_weights, shadow = (-(row * row + column * column)).exp(), _compute_level_mask(dilated, 80, 10)
+    dark_area = _compute_mean(_compute_level_mask(dilated, *_DARK_LEVELS), centre_weights)
+    daylight = _compute_level_mask(brightness, *_DAYLIGHT_LEVELS)
+    # Daylight below the centre is a lit foreground, such as snow.
+    score = _compute_mean(shadow, detail * centre_weights) + 0.55 * dark_area - _compute_mean(daylight * row)
+    backlight = _compute_mean(shadow, centre_weights**3) * _compute_mean(daylight)
+    return _compute_ramp(score, 0.53, 0.72).maximum(_compute_ramp(backlight, 0.06, 0.1))
 
 
 def _estimate_black_level(brightness: Tensor) -> Tensor:
@@ -234,15 +178,15 @@ def _estimate_black_level(brightness: Tensor) -> Tensor:
 
 
 def _estimate_green_cast(thumbnail: Tensor, brightness: Tensor) -> Tensor:
-    """The cast is an offset of a few levels, so larger excesses are taken to be the scene's colour."""
-    excess = _compute_green_excess(*thumbnail.split(1, 1)).clamp(max=_MAX_GREEN_EXCESS)
-    return _MIN_GREEN_CAST + _compute_mean(excess, _compute_level_mask(brightness, 30, 10) + 1e-3)
+    """Return the mean excess of green in the shadows. It is bounded per pixel, so a green object adds little."""
+    red, green, blue = thumbnail.split(1, 1)
+    excess = (green - (red + blue) / 2).clamp(-_MAX_GREEN_CAST, _MAX_GREEN_CAST)
+    return _compute_mean(excess, _compute_level_mask(brightness, 30, 10) + 1e-3).clamp(min=0)
 
 
-def _estimate_log_cast(exposed: Tensor) -> Tensor:
+def _estimate_log_cast(exposed: Tensor, weights: Tensor) -> Tensor:
     """Return (B, 3, 1, 1): the log of the light's colour, by shades of grey (Finlayson and Trezzi, 2004)."""
-    weights = _compute_level_mask(exposed.amax(1, keepdim=True), 250, 235)  # a clipped pixel has lost its colour
-    log_colour = (_compute_mean(exposed**4, weights) + _EPSILON).log() / 4
+    log_colour = (_compute_mean(exposed.square().square(), weights) + _EPSILON).log() / 4
     return (log_colour - log_colour.mean(1, keepdim=True)).clamp(-_MAX_LOG_CAST, _MAX_LOG_CAST)
 
 
@@ -251,21 +195,32 @@ def estimate_exposure(thumbnail: Tensor) -> Tensor:
 
     Any weighted mean of rows is valid.
     """
-    brightness = _compute_brightness(thumbnail)
-    detail = _measure_detail(brightness)
-    log_gain = _estimate_log_gain(thumbnail, brightness, detail)
+    brightness = thumbnail.amax(1, keepdim=True)
+    dilated, eroded = _dilate_plane(brightness), -_dilate_plane(-brightness)
+    unclipped = _compute_level_mask(dilated, 250, 220)  # excludes lamps and windows, with their outlines
+    contrast = (dilated - eroded) / (dilated + 12 * LEVEL)
+    detail = (_compute_ramp(contrast, 0.04, 0.25) + 0.05) * unclipped  # a sky or a backdrop has little weight
+    highlight = _measure_highlights(brightness * unclipped)
+    night = _estimate_night(dilated / highlight, eroded, contrast, unclipped)
+    weight = _estimate_darkness(brightness, dilated, detail) * (1 - _NIGHT_REDUCTION * night)
+
+    mean = _compute_mean(brightness.minimum(highlight))
+    gain = _solve_gain(mean, _TARGET_MEAN).minimum(_solve_gain(highlight, _TARGET_HIGHLIGHT)).clamp(1, _MAX_GAIN)
+    # A frame that is only dim, or only partly dark, is left to the shadow gain, which does not overexpose the rest.
+    dimness = _compute_level_mask(_compute_geometric_mean(brightness), 70, 22)
+    dark_area = _compute_mean(_compute_level_mask(dilated, *_DARK_LEVELS))
+    log_gain = weight * gain.log() * dimness * _compute_ramp(dark_area, 0.5, 0.85)
+    exposed_thumbnail = _apply_curve(thumbnail, (-log_gain).exp())
+    exposed = exposed_thumbnail.amax(1, keepdim=True)
+    log_shadow = _compute_mean((exposed + 8 * LEVEL).log(), detail * _compute_level_mask(exposed, 130, 40) + 1e-3)
     statistics = [
         log_gain,
-        _estimate_log_shadow_gain(brightness, detail, log_gain),
+        weight * (math.log(_TARGET_SHADOW) - log_shadow).clamp(0, math.log(_MAX_SHADOW_GAIN)),
         _estimate_black_level(brightness),
         _estimate_green_cast(thumbnail, brightness),
-        _estimate_log_cast(thumbnail * _apply_curve(brightness, log_gain.exp()) / (brightness + _EPSILON)),
+        _estimate_log_cast(exposed_thumbnail, unclipped),
     ]
     return torch.cat(statistics, 1).flatten(1)
-
-
-def _compute_log_brightness(image: Tensor, gain: Tensor) -> Tensor:
-    return (_apply_curve(_compute_brightness(image), gain) + _LOG_OFFSET).log()
 
 
 def _apply_box_filter(planes: Tensor) -> Tensor:
@@ -311,35 +266,64 @@ def _adjust_colours(image: Tensor, channel_gains: Tensor | None, controls: ToneC
 def build_parameters(thumbnail: Tensor, exposure: Tensor, controls: ToneControls = DEFAULT_CONTROLS) -> ToneParameters:
     """`thumbnail` is this frame's. `exposure` has B rows or one, and may come from other frames."""
     log_gain, log_shadow_gain, black_level, green_cast, log_cast = exposure[:, :, None, None].split([1, 1, 1, 1, 3], 1)
-    log_gain, shadows = log_gain + controls.exposure * _LOG_GAIN_PER_EV, controls.shadows
-    extra_lift = max(shadows - 1, 0) * _EXTRA_LOG_SHADOW_GAIN
-    log_shadow_gain = (log_shadow_gain * min(shadows, 1) + extra_lift).clamp(max=_MAX_LOG_SHADOW_GAIN)
+    log_offset, shadows = controls.exposure * _LOG_GAIN_PER_EV, controls.shadows
+    automatic_lift = log_shadow_gain * min(shadows, 1)
+    log_shadow_gain = (automatic_lift + max(shadows - 1, 0) * _EXTRA_LOG_SHADOW_GAIN).clamp(max=_MAX_LOG_SHADOW_GAIN)
+    # The black level rises with any extra lift, and beyond +1 EV, or the darkest tones would turn into a grey haze.
+    user_gain = (max(log_offset - _LOG_GAIN_PER_EV, 0) + log_shadow_gain - automatic_lift).exp()
+    black_level = black_level + (user_gain - 1) * _FIXED_BLACK / (log_gain + automatic_lift).exp()
+    log_gain = log_gain + log_offset
     gain, attenuation = log_gain.clamp(min=0).exp(), log_gain.clamp(max=0).exp()
-    coefficients = _fit_illumination(_compute_log_brightness(thumbnail, gain))
+    coefficients = _fit_illumination((thumbnail.amax(1, keepdim=True) * gain + _LOG_OFFSET).log())
     channel_gains = _compute_channel_gains(log_cast, controls)
     return ToneParameters(
         gain, attenuation, log_shadow_gain, black_level, green_cast, coefficients, channel_gains, controls
     )
 
 
-def apply_parameters(
-    tile: Tensor, parameters: ToneParameters, origin: tuple[int, int] = (0, 0), size: tuple[int, int] | None = None
-) -> Tensor:
-    """Tone-map the `tile` whose (top, left) is `origin` in a frame of (height, width) `size`, by default its own.
+def _upsample_rows(planes: Tensor, strip: Tensor, top: int, height: int) -> Tensor:
+    """Resize thumbnail-sized `planes` bilinearly to a frame of `height`, and return the rows that `strip` covers."""
+    row_index = torch.arange(strip.shape[2], device=planes.device) + top
+    position = ((row_index.to(planes.dtype) + 0.5) * THUMBNAIL_SIZE / height - 0.5).clamp(0, THUMBNAIL_SIZE - 1)
+    lower_index = position.floor().clamp(max=THUMBNAIL_SIZE - 2)
+    lower, upper = (planes.index_select(2, lower_index.long() + offset) for offset in (0, 1))
+    rows = lower + (upper - lower) * (position - lower_index)[:, None]
+    # On a CPU, "linear" is more than twice as fast as "bilinear".
+    rows = F.interpolate(rows.flatten(1, 2), [strip.shape[3]], mode="linear")
+    return rows.reshape(-1, planes.shape[1], *strip.shape[2:])
 
-    Tiles need no overlap. On a CPU, tiles that fit in the cache are several times faster than a large frame.
+
+def _compute_inverse_gain(peak: Tensor, slope: Tensor, offset: Tensor, parameters: ToneParameters) -> Tensor:
+    """Return 1 / gain for each pixel. The gain rises as the illumination falls, but not below the black level."""
+    illumination = offset.addcmul(slope, (peak * parameters.gain).add_(_LOG_OFFSET).log_()).exp_()
+    darkness = (1 + _LOG_OFFSET - illumination).clamp_(0, 1).pow_(3)
+    gain = darkness.mul_(parameters.log_shadow_gain).exp_().mul_(parameters.gain)
+    black_level = parameters.black_level + _EPSILON
+    return (peak + black_level).div_(black_level.addcmul(peak, gain))
+
+
+def apply_parameters(strip: Tensor, parameters: ToneParameters, top: int = 0, height: int | None = None) -> Tensor:
+    """Tone-map the `strip` of whole rows that starts at row `top` of a frame of `height`, by default its own.
+
+    Strips need no overlap. On a CPU, strips that fit in the cache are several times faster than a large frame.
     """
-    height, width = size or tile.shape[2:]
-    coefficients = _upsample_axis(parameters.coefficients, 2, origin[0], tile.shape[2], height)
-    slope, offset = _upsample_axis(coefficients, 3, origin[1], tile.shape[3], width).split(1, 1)
-    tile = tile.clamp(0, 1)
-    log_illumination = slope * _compute_log_brightness(tile, parameters.gain) + offset
-    darkness = (1 + _LOG_OFFSET - log_illumination.exp()).clamp(0, 1)
-    gain = parameters.gain * (parameters.log_shadow_gain * darkness**3).exp()
-    brightened = _brighten_image(tile, gain, parameters.black_level, parameters.green_cast)
-    return _adjust_colours(brightened * parameters.attenuation, parameters.channel_gains, parameters.controls).clamp(
-        0, 1
-    )
+    slope, offset = _upsample_rows(parameters.coefficients, strip, top, height or strip.shape[2]).split(1, 1)
+    red, green, blue = strip.clamp(0, 1).split(1, 1)
+    red_blue_peak, red_blue_minimum = red.maximum(blue), red.minimum(blue)
+    inverse_gain = _compute_inverse_gain(red_blue_peak.maximum(green), slope, offset, parameters)
+    amplified_fraction = 1 - inverse_gain
+    # Green stays at or above the smallest channel, so grey cannot turn magenta.
+    green = green.addcmul(amplified_fraction, -parameters.green_cast).clamp_(min=green.minimum(red_blue_minimum))
+    peak, minimum = red_blue_peak.maximum(green), red_blue_minimum.minimum(green)
+    chroma = peak - minimum
+    step = amplified_fraction.mul_(chroma).div_(chroma + _CHROMA_THRESHOLD).mul_(_CHROMA_THRESHOLD / 2)
+    # As in a camera, the curve lowers the saturation of highlights. The middle channel is interpolated, to keep hue.
+    high, low = _apply_curve(peak.sub_(step), inverse_gain), _apply_curve(step.add_(minimum), inverse_gain)
+    chroma_gain = high.sub_(low).div_(chroma.clamp_(min=_EPSILON))
+    result = low.addcmul(torch.cat([red, green, blue], 1).sub_(minimum), chroma_gain)
+    if parameters.controls.exposure < 0:
+        result = result * parameters.attenuation
+    return _adjust_colours(result, parameters.channel_gains, parameters.controls).clamp_(0, 1)
 
 
 def tone_map(image: Tensor, controls: ToneControls = DEFAULT_CONTROLS) -> Tensor:

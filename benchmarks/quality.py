@@ -1,11 +1,12 @@
-"""The scores of docs/results.md, for the packaged models or any checkpoint.
+"""The scores of docs/results.md and docs/tone-mapping.md, for the packaged models or any checkpoint.
 
 python benchmarks/quality.py detail PAIRS                         gain in detail on real high-ISO pairs
 python benchmarks/quality.py fitted datasets/LOLv1 --hold-out 24  PSNR and SSIM after a global colour fit
-python benchmarks/quality.py pairs datasets/LOLv1                 PSNR and SSIM with no fit, and mean-matched
+python benchmarks/quality.py pairs datasets/LOLv1                 PSNR and SSIM, also mean-matched, and chroma error
 python benchmarks/quality.py noisier datasets/LOLv1               the same, attacked at k = sigma = 3e-4
 python benchmarks/quality.py shot datasets/LOLv1 --jpeg 90        estimates of added shot noise
 python benchmarks/quality.py clipped DIRECTORY                    newly clipped pixels
+python benchmarks/quality.py light DIRECTORY                      how a small light changes the rest of a photo
 python benchmarks/quality.py lit DIRECTORY                        how little well-lit photos change
 
 PAIRS has the subdirectories low and high. benchmarks/photos.py measures time and memory.
@@ -14,12 +15,15 @@ PAIRS has the subdirectories low and high. benchmarks/photos.py measures time an
 import argparse
 import io
 import itertools
+import json
 import math
 import statistics
 from pathlib import Path
 
+import cv2
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torchvision.transforms.functional import gaussian_blur
 
@@ -35,6 +39,7 @@ from adllie_model.pds import PDS, apply_attack
 
 DETAIL_BLUR_STD = 8  # pixels; errors of a larger scale count as exposure
 CLIPPED_LEVEL = 254  # in any channel
+LIGHTS = [(0.0004, 255), (0.005, 255), (0.005, 180)]  # the fraction of the frame, and the level
 
 
 def iterate_pairs(arguments, paired=True):
@@ -51,7 +56,7 @@ def enhance_image(network, image, arguments):
     """Return the 8-bit result of `adllie.enhance`, or the network's output, which may be too dark to round."""
     if arguments.network_only:
         return network(image[None])[0].clamp(0, 1)
-    return to_tensor(enhance(to_array(image), network))
+    return to_tensor(enhance(to_array(image), network, **arguments.controls))
 
 
 def attack_image(image, shot, read, seed):
@@ -86,6 +91,14 @@ def compute_detail_psnr(image, reference):
     return compute_psnr(error - blurred)
 
 
+def compute_chroma_error(image, reference):
+    """Return the mean distance in CIELAB's a and b, at quarter size, after matching the mean level."""
+    image, reference = (F.avg_pool2d(pixels, 4).permute(1, 2, 0).numpy() for pixels in (image, reference))
+    image = (image * (reference.mean() / image.mean())).clip(0, 1)
+    result_lab, reference_lab = (cv2.cvtColor(pixels, cv2.COLOR_RGB2Lab) for pixels in (image, reference))
+    return float(np.linalg.norm((result_lab - reference_lab)[..., 1:], axis=2).mean())
+
+
 def format_mean_scores(scorer):
     return ", ".join(f"{key} {value:.4f}" for key, value in scorer.finish().mean.items())
 
@@ -112,12 +125,15 @@ def score_fitted_pairs(network, arguments):
 
 def score_pairs(network, arguments, noise=0):
     scorers = [Scorer(build_metrics(arguments.metrics.split(","), {}), matched) for matched in (False, True)]
+    chroma_errors = []
     for seed, (name, low, high) in enumerate(iterate_pairs(arguments)):
         result = enhance_image(network, attack_image(low, noise, noise, seed) if noise else low, arguments)
+        chroma_errors.append(compute_chroma_error(result, high))
         for scorer in scorers:
             scorer.add(name, convert_to_8bit_range(result), convert_to_8bit_range(high))
     plain, matched = map(format_mean_scores, scorers)
-    print(f"{len(scorers[0].rows)} pairs: {plain}; mean-matched: {matched}")
+    print(f"{len(scorers[0].rows)} pairs: {plain}; mean-matched: {matched}", end="; ")
+    print(f"chroma error {statistics.mean(chroma_errors):.2f}")
 
 
 def score_attacked_pairs(network, arguments):
@@ -145,6 +161,24 @@ def measure_clipping(network, arguments):
     print(f"{len(fractions)} photos: {sum(fraction >= 0.005 for fraction, _ in fractions)} over 0.5%; worst {worst}")
 
 
+def measure_light_effect(network, arguments):
+    """Add one square light at a random position, and compare the mean level of the other pixels."""
+    random, ratios = np.random.default_rng(0), {light: [] for light in LIGHTS}
+    for _, _, photo in iterate_pairs(arguments, paired=False):
+        expected = enhance_image(network, photo, arguments)
+        for area, level in LIGHTS:
+            side, is_light = round(math.sqrt(area * photo[0].numel())), torch.zeros_like(photo, dtype=torch.bool)
+            top, left = (random.integers(length - side) for length in photo.shape[1:])
+            is_light[:, top : top + side, left : left + side] = True
+            result = enhance_image(network, photo.masked_fill(is_light, level / 255), arguments)
+            ratios[area, level].append((result[~is_light].mean() / expected[~is_light].mean()).item())
+    for (area, level), values in ratios.items():
+        print(f"{area:.2%} at level {level}: {min(values):.2f} to {max(values):.2f} times as bright", end=", ")
+        print(
+            f"median {np.median(values):.2f}; {sum(abs(value - 1) > 0.1 for value in values)} of {len(values)} over 10%"
+        )
+
+
 def measure_well_lit_change(network, arguments):
     scores = sorted(
         (compute_psnr(enhance_image(network, photo, arguments) - photo), name)
@@ -163,6 +197,7 @@ if __name__ == "__main__":
         "noisier": score_attacked_pairs,
         "shot": measure_shot_estimates,
         "clipped": measure_clipping,
+        "light": measure_light_effect,
         "lit": measure_well_lit_change,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -175,6 +210,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--hold-out", type=int, default=0, metavar="N", help="score N held-out training scenes")
     parser.add_argument("--jpeg", type=int, metavar="QUALITY", help="for shot: compress the noisy images")
+    parser.add_argument("--controls", type=json.loads, default={}, metavar="JSON", help="keywords of adllie.enhance")
     parser.add_argument("--metrics", default="psnr,ssim", help="as adllie evaluate")
     arguments = parser.parse_args()
     measures[arguments.measure](open_network(arguments.weights).eval(), arguments)

@@ -58,7 +58,8 @@ def test_command_and_api_agree_and_keep_exif(tmp_path):
 
 def test_very_dark_shot_gives_the_colors_of_a_brighter_one(tmp_path):
     dark, bright = (adllie.enhance(write_shot(tmp_path / "a.dng", exposure)).pixels for exposure in (0.003, 0.03))
-    assert np.abs(dark / 257 - bright / 257).mean() < 4
+    assert dark.mean() == pytest.approx(bright.mean(), rel=0.15)
+    assert np.abs(dark * (bright.mean() / dark.mean()) - bright).mean() / 257 < 4
 
 
 def test_night_sky_is_darkened_more_than_the_subject(tmp_path):

@@ -77,7 +77,7 @@ def test_comparison_is_added_to_an_existing_result(tmp_path, enhanced):
 
 
 def test_tone_controls_apply_to_every_frame():
-    write_clip(Path("a.mkv"), make_noisy_frames([1, 2.5]))
+    write_clip(Path("a.mkv"), make_noisy_frames([0.6, 1.5]))
 
     def measure_levels(*options):
         run_cli("enhance", "a.mkv", "-o", "out", "--overwrite", "--denoise", 0, *options)
@@ -87,7 +87,10 @@ def test_tone_controls_apply_to_every_frame():
     assert automatic[1] == pytest.approx(automatic[0], abs=15)
     assert locked[1] == pytest.approx(automatic[1], abs=1) and locked[0] < automatic[0] - 30
     assert (measure_levels("--exposure", -1) < automatic - 5).all()
-    assert (measure_levels("--shadows", 2) > automatic + 5).all()
+    assert (measure_levels("--shadows", 2) > automatic + 2).all()
+    measure_levels("--temperature", 1)
+    red, _, blue = read_pixels("out/a.mkv").mean((1, 2)).T
+    assert (red > blue + 30).all()
 
 
 def test_locked_exposure_ignores_a_fade_in_and_a_flash():

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from adllie.photos.enhance import RestoredPhoto as RestoredPhoto
     from adllie.photos.enhance import enhance as enhance
     from adllie.photos.enhance import restore as restore
+    from adllie.video.enhance import enhance_video as enhance_video
     from adllie_arch import *  # noqa: F403
     from adllie_arch.backbone import Backbone as Backbone
     from adllie_arch.backbone import Outputs as Outputs
@@ -43,6 +44,7 @@ else:
     _NAMES_BY_MODULE = {
         "adllie_arch": adllie_arch.__all__,
         "adllie.photos.enhance": ["RestoredPhoto", "enhance", "restore"],
+        "adllie.video.enhance": ["enhance_video"],
         "adllie_arch.backbone": ["Backbone", "Outputs", "Site"],
         "adllie_arch.cpu.patches": ["in_patches"],
         "adllie_arch.defence.plus": ["Plus"],

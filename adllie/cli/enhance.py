@@ -70,10 +70,7 @@ def _parse_encoding(arguments: argparse.Namespace, inputs: list[InputPhoto], is_
     names = [entry.path.name for entry in inputs if not is_video_path(entry.path)]
     if not names and (suffix or arguments.quality or arguments.max_size):
         raise UserError("--format, --quality and --max-size apply to photos, and the inputs are videos: omit them")
-    if is_file and not names:
-        if output.suffix.lower() != inputs[0].path.suffix.lower():
-            raise UserError(f"a video keeps its container: end -o in {inputs[0].path.suffix}, got {output}")
-    elif is_file:
+    if is_file and names:
         if output.suffix.lower() not in SUFFIXES:
             raise UserError(f"cannot write a photo as '{output.suffix}': end -o in .{', .'.join(_FORMAT_NAMES)}")
         if suffix and SUFFIXES[suffix] != SUFFIXES[output.suffix.lower()]:
@@ -116,6 +113,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compare", action="store_true", help="also write NAME.compare.jpg: before and after")
     parser.add_argument("--overwrite", action="store_true", help="replace existing outputs")
     parser.add_argument("--skip-videos", action="store_true", help="ignore the videos in input directories")
+    parser.add_argument(
+        "--no-temporal", action="store_false", dest="temporal", help="denoise each frame of a video by itself"
+    )
     parser.add_argument(
         "--memory",
         type=parse_non_negative_float,
@@ -167,6 +167,7 @@ def run(arguments: argparse.Namespace) -> None:
     def get_settings(photo: InputPhoto) -> object:
         additions: list[object] = [_DEVELOPMENT_VERSION] if is_raw_path(photo.path) else []
         additions += [encoding] if any(encoding) and not is_video_path(photo.path) else []
+        additions += ["temporal"] if arguments.temporal and is_video_path(photo.path) else []
         return [settings_digest, *additions] if additions else settings_digest
 
     if not is_file:
@@ -180,4 +181,4 @@ def run(arguments: argparse.Namespace) -> None:
         if video_jobs:  # last, as they take longest
             from adllie.video.pipeline import enhance_videos  # imports PyAV
 
-            enhance_videos(engine, video_jobs, pipeline, report)
+            enhance_videos(engine, video_jobs, pipeline, report, arguments.temporal)

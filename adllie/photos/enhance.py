@@ -152,7 +152,7 @@ def _load_cached_engine(
 
 
 @contextlib.contextmanager
-def _open_engine(weights: _Weights, device: Any, memory: float | None) -> Iterator[Engine]:
+def open_engine(weights: _Weights, device: Any, memory: float | None) -> Iterator[Engine]:
     if isinstance(weights, nn.Module):
         device = choose_device(device or get_network_device(weights))
         with adapt_module(weights, device) as network:
@@ -163,7 +163,7 @@ def _open_engine(weights: _Weights, device: Any, memory: float | None) -> Iterat
     yield _load_cached_engine(files, mtimes, device, memory)
 
 
-def _parse_keywords(keywords: OptionKeywords, photos: list[DecodedImage]) -> tuple[EnhanceOptions, DecodedImage | None]:
+def parse_keywords(keywords: OptionKeywords, photos: list[DecodedImage]) -> tuple[EnhanceOptions, DecodedImage | None]:
     """Return the options, and the reference photo of `lock_exposure`."""
     lock = keywords.get("lock_exposure")
     references = [] if lock is None or lock is False else photos if lock is True else _decode_input(lock).photos
@@ -217,8 +217,8 @@ def enhance(
     `memory` is the network's budget in GB. A larger image is tiled, or refused if the network has global context.
     """
     photos, build_result = _decode_input(image)
-    enhance_options, reference = _parse_keywords(options, photos)
-    with _open_engine(weights, device, memory) as engine:
+    enhance_options, reference = parse_keywords(options, photos)
+    with open_engine(weights, device, memory) as engine:
         pipeline = Pipeline(enhance_options, engine.network.needs_tone_mapping, engine.device, reference)
         inputs = (((index, srgb), noisy) for index, (srgb, noisy) in enumerate(map(pipeline.prepare_input, photos)))
         results = pipeline.enhance_arrays(engine, inputs, len(photos), is_raw=lambda item: photos[item[0]].is_raw)
@@ -240,7 +240,7 @@ class RestoredPhoto:
 
     def render(self, **options: Unpack[OptionKeywords]) -> Any:
         """Return what `adllie.enhance` returns for these `options`, up to rounding, without running the network."""
-        enhance_options, reference = _parse_keywords(options, self._photos)
+        enhance_options, reference = parse_keywords(options, self._photos)
         pipeline = Pipeline(enhance_options, self._needs_tone_mapping, self._device, reference)
         return self._build_result(map(pipeline.render_photo, self._restorations))
 
@@ -250,5 +250,5 @@ def restore(
 ) -> RestoredPhoto:
     """Run the network once, for any number of calls to `RestoredPhoto.render`. The arguments are `enhance`'s."""
     decoded = _decode_input(image)
-    with _open_engine(weights, device, memory) as engine:
+    with open_engine(weights, device, memory) as engine:
         return RestoredPhoto(decoded, engine)

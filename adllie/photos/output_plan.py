@@ -192,11 +192,13 @@ def plan_jobs(
 
 def plan_file_job(source: Path, path: Path, overwrite: bool, compare: bool = False) -> Plan:
     """Plan one output that the user has named. It has no manifest entry, so it is never skipped."""
+    if is_video_path(source) and path.suffix.lower() != source.suffix.lower():
+        raise UserError(f"a video keeps its container: end the output's name in {source.suffix}, got {path}")
     target = Output(path, None, overwrite)
     comparison = Output(path.with_name(path.name + COMPARISON_SUFFIX), None, overwrite) if compare else None
     for output in filter(None, (target, comparison)):
         if output.path.exists() and _get_file_id(output.path) == _get_file_id(source):
-            raise UserError(f"{output.path} is the input itself: pass a different file to -o")
+            raise UserError(f"{output.path} is the input itself: choose another name for the output")
         if os.path.lexists(output.path) and not overwrite:
             raise UserError(f"{output.path} already exists: add --overwrite, or choose another name")
     remove_partial_files(path.parent)

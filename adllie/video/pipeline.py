@@ -5,11 +5,11 @@ import functools
 import itertools
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import av
+import cv2
 import numpy as np
 
 from adllie.photos.batch import build_comparison
@@ -17,8 +17,9 @@ from adllie.photos.job_report import JobReport
 from adllie.photos.manifest import compute_file_digest
 from adllie.photos.output_plan import Job, open_output, write_output
 from adllie.pipeline import Pipeline
+from adllie.video.merging import merge_frames
 from adllie.video.reading import VideoDecoder, VideoInfo, check_frames, open_decoder, probe_video
-from adllie.video.smoothing import FrameWeights, PulseMeter, add_offset, compute_cells
+from adllie.video.smoothing import Frame, FrameWeights, PulseMeter, add_offset, compute_cells
 from adllie.video.verification import verify_result
 from adllie.video.writing import open_encoder
 from adllie_arch.errors import UserError
@@ -27,28 +28,22 @@ from adllie_model.inference.engine import Engine
 from adllie_model.inference.threads import PoolSize, WriteQueue, count_cores, prefetch_items, prefetch_iterator
 
 _MAX_REFERENCE_SAMPLES = 200
-
-
-class _Frame(NamedTuple):
-    pixels: np.ndarray
-    pts: int
-    duration: int
-    weight: float = 1  # in the moving averages
+_FrameCounter = Callable[[Path, int], contextlib.AbstractContextManager[Callable[[], object]]]  # as in `JobReport`
 
 
 @contextlib.contextmanager
-def _read_frames(decoder: VideoDecoder, pool: PoolSize) -> Iterator[Iterator[_Frame]]:
+def read_frames(decoder: VideoDecoder, pool: PoolSize) -> Iterator[Iterator[Frame]]:
     weights, pulse_meter = FrameWeights(), PulseMeter()
 
-    def convert_frame(decoded: av.VideoFrame) -> tuple[_Frame, np.ndarray]:
+    def convert_frame(decoded: av.VideoFrame) -> tuple[Frame, np.ndarray]:
         pixels = decoder.frame_format.to_array(decoded)
-        return _Frame(pixels, decoded.pts or 0, decoded.duration), compute_cells(pixels)
+        return Frame(pixels, decoded.pts or 0, decoded.duration), compute_cells(pixels)
 
-    def measure_frame(frame: _Frame, cells: np.ndarray) -> tuple[_Frame, np.ndarray]:
+    def measure_frame(frame: Frame, cells: np.ndarray) -> tuple[Frame, np.ndarray]:
         weight = weights.compute_weight(cells, float(frame.pts * decoder.time_base))
         return frame._replace(weight=weight), pulse_meter.compute_offset(cells, weight)
 
-    def cancel_pulsing(measured: tuple[_Frame, np.ndarray]) -> _Frame:
+    def cancel_pulsing(measured: tuple[Frame, np.ndarray]) -> Frame:
         frame, offset = measured
         add_offset(frame.pixels, offset)
         return frame
@@ -61,43 +56,53 @@ def _read_frames(decoder: VideoDecoder, pool: PoolSize) -> Iterator[Iterator[_Fr
         yield frames
 
 
-def enhance_video(
-    engine: Engine, info: VideoInfo, path: Path, pipeline: Pipeline, progress_callback: Callable[[], object]
+def enhance_frames(
+    engine: Engine, decoder: VideoDecoder, frames: Iterator[Frame], pipeline: Pipeline
+) -> Generator[tuple[Frame, np.ndarray], None, None]:
+    inputs = ((frame, pipeline.prepare_input(Photo(frame.pixels))[1]) for frame in frames)
+    results = pipeline.enhance_arrays(
+        engine, inputs, decoder.info.video.packet_count, get_frame_weight=lambda frame: frame.weight
+    )
+    for number, (frame, result) in enumerate(results, 1):
+        if isinstance(result, UserError):
+            raise UserError(f"cannot enhance frame {number} of {decoder.path}: {result}")
+        yield frame, result
+
+
+def write_video(
+    engine: Engine,
+    info: VideoInfo,
+    path: Path,
+    pipeline: Pipeline,
+    progress_callback: Callable[[], object],
+    temporal: bool = True,
 ) -> None:
     """Write the result to `path`, which the caller must remove after an exception. Reports each enhanced frame."""
     # Converting a 1080p frame takes 10 to 25 ms in each direction. On a CPU the network takes far longer.
     pool = PoolSize(1, 1) if engine.device.type == "cpu" else PoolSize(min(max(count_cores() // 4, 1), 4), 8)
-    strength = pipeline.options.strength
+    options = pipeline.options
+    should_merge = temporal and options.strength and options.denoise
 
-    def enhance_frames(frames: Iterator[_Frame]) -> Iterator[tuple[_Frame, np.ndarray]]:
-        inputs = ((frame, pipeline.prepare_input(Photo(frame.pixels))[1]) for frame in frames)
-        results = pipeline.enhance_arrays(
-            engine, inputs, info.video.packet_count, get_frame_weight=lambda frame: frame.weight
-        )
-        for number, (frame, result) in enumerate(results, 1):
-            if isinstance(result, UserError):
-                raise UserError(f"cannot enhance frame {number} of {info.path}: {result}")
-            progress_callback()
-            yield frame, result
-
-    def convert_result(result: tuple[_Frame, np.ndarray]) -> av.VideoFrame:
+    def convert_result(result: tuple[Frame, np.ndarray]) -> av.VideoFrame:
         frame, pixels = result
-        if strength != 1:
-            pixels = np.rint(np.float32(strength) * pixels + np.float32(1 - strength) * frame.pixels)
+        pixels = cv2.addWeighted(pixels, options.strength, frame.pixels, 1 - options.strength, 0, dtype=cv2.CV_16U)
         converted = decoder.frame_format.to_frame(pixels, encoder.pixel_format)
         converted.pts, converted.duration = frame.pts, frame.duration
         return converted
 
     with (
         open_decoder(info) as decoder,
-        open_encoder(path, decoder, pipeline.options.strip_metadata) as encoder,
-        _read_frames(decoder, pool) as frames,
-        prefetch_items(convert_result, enhance_frames(frames), pool) as converted_frames,
+        open_encoder(path, decoder, options.strip_metadata) as encoder,
+        read_frames(decoder, pool) as frames,
+        contextlib.closing(enhance_frames(engine, decoder, frames, pipeline)) as enhanced,
+        merge_frames(enhanced, pool) if should_merge else contextlib.nullcontext(enhanced) as results,
+        prefetch_items(convert_result, results, pool) as converted_frames,
         WriteQueue(pool._replace(thread_count=1)) as write_queue,
     ):
         for frame in converted_frames:
             write_queue.submit_task(functools.partial(encoder.encode_frame, frame), frame.width * frame.height)
-    verify_result(decoder, path, pipeline.options.strip_metadata)
+            progress_callback()
+    verify_result(decoder, path, options.strip_metadata)
 
 
 def _read_frame_at(info: VideoInfo, index: int) -> Photo:
@@ -121,7 +126,7 @@ def read_exposure_reference(path: Path) -> Photo:
     return _read_frame_at(info, step * int(np.argsort(levels)[round(0.9 * (len(levels) - 1))]))
 
 
-def _run_job(engine: Engine, job: Job, pipeline: Pipeline, report: JobReport) -> None:
+def run_job(engine: Engine, job: Job, pipeline: Pipeline, count_frames: _FrameCounter, temporal: bool) -> None:
     source = job.photo.path
     digest = compute_file_digest(source)  # first, so that a file that changes meanwhile counts as changed
     if job.target:
@@ -132,8 +137,8 @@ def _run_job(engine: Engine, job: Job, pipeline: Pipeline, report: JobReport) ->
             if is_copy:
                 shutil.copyfile(source, file.name)
             else:
-                with report.count_frames(source, info.video.packet_count) as progress_callback:
-                    enhance_video(engine, info, Path(file.name), pipeline, progress_callback)
+                with count_frames(source, info.video.packet_count) as progress_callback:
+                    write_video(engine, info, Path(file.name), pipeline, progress_callback, temporal)
     if job.comparison:
         result = job.target.path if job.target else job.existing_result
         assert result is not None
@@ -141,10 +146,10 @@ def _run_job(engine: Engine, job: Job, pipeline: Pipeline, report: JobReport) ->
         write_output(job.comparison, encode_photo(job.comparison.path, comparison), source, digest)
 
 
-def enhance_videos(engine: Engine, jobs: list[Job], pipeline: Pipeline, report: JobReport) -> None:
+def enhance_videos(engine: Engine, jobs: list[Job], pipeline: Pipeline, report: JobReport, temporal: bool) -> None:
     for job in jobs:
         try:
-            _run_job(engine, job, pipeline, report)
+            run_job(engine, job, pipeline, report.count_frames, temporal)
         except (UserError, OSError) as error:
             report.record_job(job, error)
         else:

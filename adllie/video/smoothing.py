@@ -5,6 +5,7 @@ Frames are compared by their `cells`: by the mean change of the log for light, a
 
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,13 @@ MAX_OFFSET = 0.25  # in 8-bit levels, as below; a real change of light lags by n
 _MIN_CELL_LEVEL, _MAX_CELL_LEVEL = 0.5, 250  # black bars and clipped highlights do not pulse
 _STATIC_CHANGES = (1, 2)  # a cell is static up to the first change, and moving from the second
 _STATIC_FRACTIONS = (0.6, 0.9)  # with fewer static cells, their change comes from a pan
+
+
+class Frame(NamedTuple):
+    pixels: np.ndarray  # (H, W, 3) uint16
+    pts: int
+    duration: int
+    weight: float = 1  # in the moving averages; 1 at a cut
 
 
 def _split_axis(length: int) -> np.ndarray:

@@ -19,7 +19,7 @@ from PIL import Image
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from adllie.video import reading
-from adllie.video.pipeline import enhance_video
+from adllie.video.pipeline import write_video
 from adllie_arch import RetinexFormer
 from adllie_arch.errors import UserError
 from adllie_model.inference.engine import Engine
@@ -196,7 +196,7 @@ def test_corrupt_last_frame_is_refused(capsys, command, codec, strength):
     path.write_bytes(content[:start] + bytes(512) + content[start + 512 :])
     assert_refused(capsys, (*command, "--strength", strength), "damaged")
     with pytest.raises(reading.DamagedVideoError):  # without the pass that precedes enhancing on a CPU
-        enhance_video(Engine(RecordingGain(), "cpu"), reading.probe_video(path), Path("b.mp4"), PLAIN_PIPELINE, list)
+        write_video(Engine(RecordingGain(), "cpu"), reading.probe_video(path), Path("b.mp4"), PLAIN_PIPELINE, list)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +251,7 @@ def test_signal_leaves_no_file_and_no_thread(tmp_path, command):
 def test_full_disk_is_a_user_error():
     info = reading.probe_video(write_clip(Path("a.mkv")))
     with pytest.raises(ValueError, match=r"cannot write .*No space left"):
-        enhance_video(Engine(RecordingGain(), "cpu"), info, Path("/dev/full"), PLAIN_PIPELINE, lambda: None)
+        write_video(Engine(RecordingGain(), "cpu"), info, Path("/dev/full"), PLAIN_PIPELINE, lambda: None)
 
 
 def test_live_frame_count_does_not_grow_with_length():
@@ -265,7 +265,7 @@ def test_live_frame_count_does_not_grow_with_length():
 
     gc.disable()
     try:
-        enhance_video(Engine(RecordingGain(), "cpu"), info, Path("b.mp4"), PLAIN_PIPELINE, count_live_frames)
+        write_video(Engine(RecordingGain(), "cpu"), info, Path("b.mp4"), PLAIN_PIPELINE, count_live_frames)
     finally:
         gc.enable()
     assert 0 < counts[1] < counts[0] + 10

@@ -107,7 +107,8 @@ class _RecursiveAverage:
     """A Kalman filter for each cell. `variance` is that of the average, relative to one frame's."""
 
     def __init__(self) -> None:
-        self.pixels = self.variance = np.zeros(0, np.float32)
+        self.pixels: np.ndarray = np.zeros(0)
+        self.variance: np.ndarray = np.zeros(0)
 
     def merge_frame(self, entry: tuple[_Analysis, list[np.ndarray]]) -> tuple[Frame, np.ndarray]:
         current, coordinates = entry

@@ -6,6 +6,7 @@
 import ast
 import contextlib
 import dataclasses
+import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -37,7 +38,6 @@ _STRING_KEY_PATTERN = re.compile(
     rf"{TEXT_KEY_PATTERN.pattern}|path|weights|sites|freeze|bottleneck|.*_root|keep_best|wandb"
 )
 _YAML_VALUE_PATTERN = re.compile(r"""[\w.+-]*|([\[{"']|!!).*""", re.DOTALL)
-_ADAPTER_CONFIG = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 
 
 def convert_numeric_strings(value: Any) -> Any:
@@ -88,12 +88,18 @@ def is_adllie_component(factory: Any) -> bool:
     return any(getattr(base, "__module__", "").startswith(packages) for base in getattr(factory, "__mro__", [factory]))
 
 
+@functools.cache
+def _build_adapter(annotation: Any) -> TypeAdapter:
+    """Cached, as building takes a millisecond, and a run validates hundreds of values."""
+    return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True))
+
+
 def validate_value(annotation: Any, value: Any, where: str) -> Any:
     """Validate `value` and return it converted to the annotated type."""
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
         return build_from_options(annotation, value, where)
     try:
-        result = TypeAdapter(annotation, config=_ADAPTER_CONFIG).validate_python(value)
+        result = _build_adapter(annotation).validate_python(value)
     except ValidationError as error:
         raise UserError(f"{where} cannot be {value!r}: {error.errors()[0]['msg']}") from None
     if value is True and type(result) in (int, float):  # pydantic would read `grad_clip: true` as 1

@@ -12,7 +12,6 @@ from adllie_arch.errors import UserError
 from adllie_arch.weights import resolve_weights_path
 
 FORMAT = 1
-_CHUNK_BYTES = 2**20
 
 
 class _ObjectStub:
@@ -37,11 +36,9 @@ def verify_checksums(path: str | Path) -> None:
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
-                if any(entry.CRC for entry in archive.infolist()):  # all are 0 after `set_crc32_options(False)`
-                    for entry in archive.infolist():
-                        with archive.open(entry) as member:
-                            while member.read(_CHUNK_BYTES):
-                                pass
+                # Every CRC is 0 after `set_crc32_options(False)`.
+                if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()):
+                    raise zipfile.BadZipFile(name)
     except Exception as error:  # a corrupt header can raise many unrelated exception types
         raise UserError(f"{path} is damaged (checksum mismatch): use another copy or an earlier file") from error
 

@@ -23,7 +23,6 @@ _IMAGE_HEIGHT, _EXPOSURE, _SHOT_GAIN, _READ_STD = 256, 0.2, 3e-5, 1e-4
 def _write_pairs(directory: Path, names: tuple[str, ...]) -> None:
     import numpy as np
     import skimage.data
-    import skimage.metrics
     import skimage.transform
 
     from adllie_model.data.convert import write_databases
@@ -65,9 +64,7 @@ def _run_basicsr(runner: str, directory: Path, overrides: list[str], iterations:
 
 def _report_results(directory: Path) -> None:
     import numpy as np
-    import skimage.data
     import skimage.metrics
-    import skimage.transform
 
     from adllie_model.image_io.images import decode_image, write_image
 

@@ -13,6 +13,7 @@ from adllie_arch.errors import UserError
 from adllie_arch.loading import load_network
 from adllie_model.data.pairing import find_split
 from adllie_model.image_io.images import to_tensor
+from adllie_model.image_io.pixels import crop_center
 from adllie_model.inference.engine import Engine
 from adllie_model.pds import PDS, AttackParameters, apply_attack
 from adllie_model.pds.pipeline import GAMMA, apply_srgb_noise, expand_gamma, sample_sensor_noise, to_raw
@@ -92,8 +93,7 @@ def measure_estimates(
     samples: dict[str, list[Tensor]] = {"normal light": [], "darkened": []}
     for index in track_progress(range(attack_count), "Attacking"):
         photo = photos.high.read_image(photos.pairs[index * len(photos.pairs) // attack_count].high)
-        top, left = (max(side - _MAX_SIDE, 0) // 2 for side in photo.shape[:2])
-        clean = to_tensor(photo[top : top + _MAX_SIDE, left : left + _MAX_SIDE])[None]
+        clean = to_tensor(crop_center(photo, _MAX_SIDE, _MAX_SIDE))[None]
         parameters = AttackParameters(pds.sample_parameters(rng)[None])
         cases = (
             (parameters.negative, parameters.make_negative(clean)),

@@ -190,8 +190,6 @@ def find_split(
     return match_pairs(sides, split, template, meta_info_file, scale)
 
 
-def find_pairs(
-    low_root: str | Path, high_root: str | Path, template: str = "{}", meta_info_file: str | None = None, scale: int = 1
-) -> PairedImages:
+def find_pairs(low_root: str | Path, high_root: str | Path, template: str = "{}") -> PairedImages:
     """Pair two directories or databases. If `high_root` is a whole data set, use its test references."""
-    return find_split(low_root, high_root, None, template, meta_info_file, scale)
+    return find_split(low_root, high_root, None, template)

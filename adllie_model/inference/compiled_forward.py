@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from adllie_arch.backbone import Backbone, Outputs
+from adllie_arch.errors import summarize_error
 
 _COMPILE_SECONDS, _DEEP_COMPILE_SECONDS = 60, 180
 _DEEP_TENSOR_COUNT = 400
@@ -76,7 +77,7 @@ class CompiledForward:
             conditioning = {name: _pad_batch(values, padding_count) for name, values in conditioning.items()}
             return self._run_accelerated(_pad_batch(images, padding_count), conditioning)[: len(images)]
         except Exception as error:  # Dynamo, Inductor, Triton and graph capture have no common exception type
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            cause = summarize_error(error.__cause__ or error)
         self.release_memory()
         warnings.warn(f"compiling the network failed ({cause}); continuing in eager mode", stacklevel=2)
         return None

@@ -1,7 +1,7 @@
 import pytest
 
 from adllie_arch.errors import UserError
-from adllie_model.data.pairing import find_pairs
+from adllie_model.data.pairing import find_split
 from adllie_model.data.text_lists import read_image_names
 from tests.data.helpers import run_lmdb_command
 
@@ -12,7 +12,7 @@ def test_unicode_encodings_are_read(tmp_path, pairs, encoding):
     lines = (meta_info := tmp_path / "gt.lmdb/meta_info.txt").read_text().splitlines()
     meta_info.write_bytes("\r\n".join([*lines, ""]).encode(encoding))
     (tmp_path / "list.txt").write_bytes("\r\n".join(lines[:2]).encode(encoding))
-    images = find_pairs(tmp_path / "lq.lmdb", tmp_path / "gt.lmdb", meta_info_file=str(tmp_path / "list.txt"))
+    images = find_split(tmp_path / "lq.lmdb", tmp_path / "gt.lmdb", None, meta_info_file=str(tmp_path / "list.txt"))
     assert [pair.name for pair in images.pairs] == [line.partition(".")[0] for line in lines[:2]]
 
 

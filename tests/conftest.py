@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import logging
 import sys
 from pathlib import Path
@@ -13,12 +14,26 @@ from hypothesis import settings
 from adllie import console
 from adllie_arch import registry, user_modules
 from adllie_model.image_io.images import write_image
-from adllie_model.losses.vgg import build_vgg_layers
+from adllie_model.losses import vgg
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
+# The smallest RetinexFormer in which every parameter gets a gradient. A step's time follows its number of layers.
+TINY_RETINEXFORMER = {"n_feat": 4, "num_blocks": [0, 0, 1]}
+THIN_VGG_WIDTHS = (8,) * 5
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Exclude the imported libraries from garbage collection, where each full pass over them takes half a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
@@ -28,18 +43,25 @@ def seed_rng_and_disable_downloads(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def vgg_files(tmp_path_factory):
-    """Paths of random VGG weights, with the keys of the Hugging Face files."""
-    torch.manual_seed(0)
-    files = {}
-    for network in ("vgg16", "vgg19"):
-        layers = torch.nn.Sequential(*build_vgg_layers(network).values())
-        for layer in layers[:]:
-            if isinstance(layer, torch.nn.Conv2d):
-                torch.nn.init.kaiming_normal_(layer.weight)
-        files[network] = str(tmp_path_factory.mktemp("vgg") / f"{network}.safetensors")
-        safetensors.torch.save_file(layers.state_dict(prefix="features."), files[network])
-    return files
+def thin_vgg_directory(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("vgg")
+    with pytest.MonkeyPatch.context() as patch, torch.random.fork_rng():
+        patch.setattr(vgg, "WIDTHS", THIN_VGG_WIDTHS)
+        torch.manual_seed(0)
+        for network in vgg.DEPTHS:
+            layers = torch.nn.Sequential(*vgg.build_vgg_layers(network).values())
+            for layer in layers:
+                if isinstance(layer, torch.nn.Conv2d):
+                    torch.nn.init.kaiming_normal_(layer.weight)
+            safetensors.torch.save_file(layers.state_dict(prefix="features."), directory / f"{network}.safetensors")
+    return directory
+
+
+@pytest.fixture
+def vgg_files(thin_vgg_directory, monkeypatch):
+    """Reduce VGG to eight channels. Returns the paths of random weights, with the keys of the Hugging Face files."""
+    monkeypatch.setattr(vgg, "WIDTHS", THIN_VGG_WIDTHS)
+    return {network: str(thin_vgg_directory / f"{network}.safetensors") for network in vgg.DEPTHS}
 
 
 def write_pairs(root, names, size=(40, 48), input_offset=0):
@@ -87,7 +109,7 @@ def opt(pairs, validation_pairs):
         "num_gpu": 0,
         "manual_seed": 1,
         "datasets": {"train": dataset | loader_options, "val": dataset | get_dataroots(validation_pairs)},
-        "network_g": {"type": "RetinexFormerPlus", "n_feat": 4, "num_blocks": [1, 1, 1]},
+        "network_g": {"type": "RetinexFormerPlus", **TINY_RETINEXFORMER},
         "path": {},
         "train": {
             "total_iter": 4,

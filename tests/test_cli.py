@@ -1,5 +1,6 @@
 import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from adllie.cli import main
+from adllie.cli import _limit_spin_waiting, main
 from adllie_model.image_io.images import to_array, to_tensor, write_image
 from adllie_model.pds import PDS, apply_attack
 from tests.conftest import ROOT, write_options
@@ -43,26 +44,32 @@ def test_version_is_printed(capsys):
     assert re.fullmatch(r"adllie \d+\.\d+\.\d+\n", capsys.readouterr().out)
 
 
-def test_enhance_imports_neither_opencv_nor_basicsr_for_common_formats(tmp_path):
+def test_commands_import_only_what_they_need_and_limit_spin_waiting(tmp_path, pairs):
+    """Both are visible only in a fresh interpreter."""
     inputs = [tmp_path / f"photo_{suffix}.{suffix}" for suffix in ("jpg", "png", "tif", "webp")]
     for path in inputs:
         Image.new("RGB", (16, 16), (9, 12, 20)).save(path)
-    packages = list_imported_packages("enhance", *inputs, "-o", tmp_path / "output")
-    assert packages & {"basicsr", "cv2", "torch"} == {"torch"}
-    assert len(list((tmp_path / "output").glob("photo_*"))) == len(inputs)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
-@pytest.mark.parametrize(
-    ("variables", "expected"), [({}, 3000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)]
-)
-def test_openmp_gets_a_low_spin_count_unless_the_user_has_chosen(tmp_path, variables, expected):
-    Image.new("RGB", (16, 16)).save(path := tmp_path / "a.png")
+    program = f"""
+import sys
+from adllie.cli import main
+main()
+assert "cv2" not in sys.modules
+main(["evaluate", {str(pairs / "low")!r}, {str(pairs / "high")!r}])
+assert "basicsr" not in sys.modules
+"""
     environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
-    environment |= {"OMP_DISPLAY_ENV": "verbose", **variables}
-    command = [sys.executable, "-m", "adllie", "noise", path]
-    process = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    assert f"GOMP_SPINCOUNT = '{expected}'" in process.stderr
+    command = [sys.executable, "-c", program, "enhance", *inputs, "-o", tmp_path / "output"]
+    process = subprocess.run(command, env=environment | {"OMP_DISPLAY_ENV": "verbose"}, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    assert len(list((tmp_path / "output").glob("photo_*"))) == len(inputs)
+    assert "GOMP_SPINCOUNT = '3000'" in process.stderr or sys.platform != "linux"
+
+
+@pytest.mark.parametrize("variables", [{"GOMP_SPINCOUNT": "7"}, {"OMP_WAIT_POLICY": "passive"}])
+def test_users_openmp_setting_is_kept(monkeypatch, variables):
+    monkeypatch.setattr(os, "environ", dict(variables))
+    _limit_spin_waiting()
+    assert os.environ == variables
 
 
 def test_attack_is_reproducible_by_seed_and_scales_with_shot_gain(tmp_path, pairs):
@@ -131,10 +138,11 @@ def test_user_error_is_one_line_and_writes_no_file(tmp_path, monkeypatch, capsys
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.png", "notes.txt"]
 
 
-def test_lmdb_script_output_trains_without_the_hook(tmp_path, monkeypatch, pairs, opt):
+def test_lmdb_script_output_trains_without_the_hook(tmp_path, monkeypatch, capsys, pairs, opt):
     monkeypatch.setenv("ADLLIE_HOOK", "0")
-    script = [sys.executable, ROOT / "datasets/prepare_lmdb.py", pairs / "low", pairs / "high", "-o", "db"]
-    assert subprocess.check_output(script, cwd=tmp_path, text=True).startswith("6 pairs")
+    monkeypatch.setattr(sys, "argv", ["script", str(pairs / "low"), str(pairs / "high"), "-o", str(tmp_path / "db")])
+    runpy.run_path(ROOT / "datasets/prepare_lmdb.py", run_name="__main__")
+    assert capsys.readouterr().out.startswith("6 pairs")
     for dataset in opt["datasets"].values():  # both datasets open one database, also in workers
         dataset.update(dataroot_lq="db/lq.lmdb/", dataroot_gt="db/gt.lmdb", num_worker_per_gpu=1, cache_mb=0)
     train = [sys.executable, "-m", "adllie", "train", "-opt", write_options(opt, tmp_path), "--force_yml", "name=other"]
@@ -152,8 +160,9 @@ def test_doctor_reports_hook_and_registered_names(capsys, monkeypatch):
     assert "not active" in capsys.readouterr().out
 
 
-def test_demo_improves_held_out_photos(tmp_path, capsys):
-    run_cli("demo", "-o", tmp_path, "--no-amd", "--iterations", 40)
+@pytest.mark.parametrize(("iteration_count", "min_gain"), [(1, -3), pytest.param(40, 3, marks=pytest.mark.slow)])
+def test_demo_trains_and_scores_held_out_photos(tmp_path, capsys, iteration_count, min_gain):
+    run_cli("demo", "-o", tmp_path, "--no-amd", "--iterations", iteration_count)
     scores = [line.split()[1:] for line in capsys.readouterr().out.splitlines()[1:3]]
-    assert all(float(output_psnr) > float(input_psnr) + 3 for input_psnr, output_psnr in scores)
+    assert all(float(output_psnr) > float(input_psnr) + min_gain for input_psnr, output_psnr in scores)
     assert read_png(tmp_path / "before_after.png").shape[0] == 2 * 256

@@ -13,7 +13,7 @@ from adllie_arch.defence.metering import Refinement
 from adllie_arch.errors import UserError
 from adllie_arch.exposure import Meter, apply_gain, sample_frame, solve_reading
 from tests.arch.fill import fill_weights, make_dark_batch
-from tests.host.recipes import SMALL_NETWORK_OPTIONS
+from tests.experiments.small_networks import SMALL_NETWORK_OPTIONS
 
 RAMP = torch.linspace(0, 1, 256).expand(1, 3, 1, -1)
 

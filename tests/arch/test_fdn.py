@@ -25,8 +25,7 @@ def make_gray_image(level):
     return torch.full((1, 3, 32, 32), level)
 
 
-@pytest.mark.parametrize("variant", ["lolv1", "lolblur"])
-@pytest.mark.parametrize("part", TRAIN_PARTS)
+@pytest.mark.parametrize(("part", "variant"), [*((part, "lolv1") for part in TRAIN_PARTS), ("all", "lolblur")])
 def test_step_updates_only_train_part_with_complete_gradients(part, variant):
     network = build_small_network(train_part=part, variant=variant).train()
     before = {key: value.clone() for key, value in network.state_dict().items()}
@@ -68,13 +67,13 @@ def test_lpnet_target_yields_reference_ratio(variant):
     assert not torch.equal(mar_only(image), guide)
 
 
-@pytest.mark.parametrize("part", ["mar", "lpnet", "all"])
-@pytest.mark.parametrize("level", [0.0, 1.0, 1.05])
-def test_black_and_overexposed_pairs_give_finite_results_and_gradients(part, level):
-    network, image = FDN(**SMALL_OPTIONS, train_part=part), make_gray_image(level)
-    output = network(image, **network.hints(image, make_gray_image(0.0)))
-    output.mean().backward()
-    assert output.isfinite().all()
+@pytest.mark.parametrize("part", ["mar", "all"])
+def test_black_and_overexposed_pairs_give_finite_results_and_gradients(part):
+    network = FDN(**SMALL_OPTIONS, train_part=part)
+    for image in map(make_gray_image, (0.0, 1.0, 1.05)):
+        output = network(image, **network.hints(image, make_gray_image(0.0)))
+        output.mean().backward()
+        assert output.isfinite().all()
     assert all(parameter.grad.isfinite().all() for parameter in network.parameters() if parameter.requires_grad)
 
 

@@ -1,6 +1,5 @@
 """The checks that every backbone must pass. A network is tested if it has a directory under cases/."""
 
-import copy
 import importlib
 import json
 from pathlib import Path
@@ -14,6 +13,7 @@ from adllie_arch import load_network
 from adllie_arch.cpu import patches
 from adllie_arch.defence.plus import Plus
 from tests.arch.fill import fill_weights, make_dark_batch
+from tests.experiments.small_networks import SMALL_NETWORK_OPTIONS
 
 CASES = Path(__file__).parent / "cases"
 
@@ -25,14 +25,20 @@ def case(request):
     case = SimpleNamespace(**json.loads((CASES / request.param / "case.json").read_text()))
     case.expected = np.load(CASES / request.param / "expected.npz")
     case.plain_class, case.plus_class = getattr(module, name), getattr(module, name + "Plus")
-    case.plain = case.plain_class(**case.options).eval()
-    fill_weights(case.plain, case.gain, case.keep)
+    case.small_options = case.options | SMALL_NETWORK_OPTIONS.get(name, {})
+    case.plain = build_filled_network(case, case.small_options)
     return case
+
+
+def build_filled_network(case, options):
+    network = case.plain_class(**options).eval()
+    fill_weights(network, case.gain, case.keep)
+    return network
 
 
 @pytest.fixture
 def plus(case):
-    network = case.plus_class(**case.options).eval()
+    network = case.plus_class(**case.small_options).eval()
     result = network.load_state_dict(case.plain.state_dict(), strict=False)
     assert not result.unexpected_keys
     assert all(key.startswith("defence.") for key in result.missing_keys)
@@ -40,17 +46,18 @@ def plus(case):
 
 
 def test_default_state_dict_matches_upstream_keys_and_shapes(case):
-    assert {key: list(value.shape) for key, value in case.plain_class().state_dict().items()} == case.state_dict
+    with torch.device("meta"):
+        state = case.plain_class().state_dict()
+    assert {key: list(value.shape) for key, value in state.items()} == case.state_dict
 
 
 @torch.no_grad()
 def test_output_matches_upstream(case):
-    image = make_dark_batch(*case.input)
+    network, image = build_filled_network(case, case.options), make_dark_batch(*case.input)
     if "output_float64" in case.expected:  # float32 is unstable at the branch cut and hides weak branches
-        output = copy.deepcopy(case.plain).double()(image.double())
-        np.testing.assert_allclose(output, case.expected["output_float64"], rtol=0, atol=1e-9)
+        np.testing.assert_allclose(network.double()(image.double()), case.expected["output_float64"], rtol=0, atol=1e-9)
     else:
-        np.testing.assert_allclose(case.plain(image), case.expected["output"], rtol=0, atol=case.tolerance)
+        np.testing.assert_allclose(network(image), case.expected["output"], rtol=0, atol=case.tolerance)
 
 
 def test_inference_in_patches_matches_full_computation(case, plus, monkeypatch):
@@ -65,31 +72,25 @@ def test_inference_in_patches_matches_full_computation(case, plus, monkeypatch):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("size", [(1, 1), (2, 19), (33, 7)])
-def test_plus_starts_equal_to_plain_at_any_size(case, plus, size):
-    image = make_dark_batch(2, *size)
-    output = plus(image)
+def test_plus_starts_equal_to_plain_at_any_size(case, plus):
     assert isinstance(plus, Plus)
-    assert output.shape == image.shape
-    assert output.isfinite().all()
-    assert torch.equal(output, case.plain(image))
+    for size in ((1, 1), (2, 19), (33, 7)):
+        image = make_dark_batch(2, *size)
+        output = plus(image)
+        assert output.shape == image.shape
+        assert output.isfinite().all()
+        assert torch.equal(output, case.plain(image))
 
 
-def test_image_loss_gives_every_trainable_parameter_a_finite_gradient(plus):
+def test_side_outputs_have_targets_and_the_image_loss_reaches_every_trainable_parameter(plus):
     """DDP needs this under a trainer that ignores side outputs. The black sample has an all-zero spectrum."""
-    image = make_dark_batch(2, 30, 32)
+    image, reference = make_dark_batch(2, 30, 32), 3 * make_dark_batch(2, 30, 32)
     image[1] = 0
-    plus.train()(image).mean().backward()
+    outputs = plus.train().outputs(image)
+    assert all(outputs[name].shape == target.shape for name, target in plus.targets(image, reference).items())
+    outputs["image"].mean().backward()
     trainable = {name: parameter.grad for name, parameter in plus.named_parameters() if parameter.requires_grad}
     assert [name for name, grad in trainable.items() if grad is None or not grad.isfinite().all()] == []
-
-
-@torch.no_grad()
-def test_side_outputs_have_targets_of_their_shape(case, plus):
-    image, reference = make_dark_batch(2, 30, 32), 3 * make_dark_batch(2, 30, 32)
-    outputs = plus.train().outputs(image, **plus.hints(image, reference))
-    for name, target in plus.targets(image, reference).items():
-        assert outputs[name].shape == target.shape
 
 
 @torch.no_grad()
@@ -101,5 +102,5 @@ def test_plus_network_is_rebuilt_from_state_dict(case, plus, tmp_path):
     rebuilt = load_network(tmp_path / "net.pth", **options)
     assert type(rebuilt) is case.plus_class
     image = make_dark_batch(1, 16, 24)
-    assert torch.equal(rebuilt(image), plus(image))
-    assert not torch.equal(plus(image), case.plain(image))
+    assert torch.equal(rebuilt(image), output := plus(image))
+    assert not torch.equal(output, case.plain(image))

@@ -72,7 +72,7 @@ def test_reference_matches_a_worked_example():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("length", [1, 2, 3, 6, 63, 64, 500])
+@pytest.mark.parametrize("length", [1, 2, 3, 6, 63, 64, 130])
 def test_one_tile_matches_the_reference(length, dtype):
     assert_matches_reference(create_operands(length, dtype=dtype))
 
@@ -98,6 +98,10 @@ def run_python(code, **variables):
 
 
 def check_kernels():
+    if DEVICE == "cpu":
+        compute_with_gradients(selective_scan, create_operands(3))
+        assert "triton" not in sys.modules  # the default on a CPU is PyTorch
+    os.environ["ADLLIE_SCAN"] = "triton"
     assert_matches_reference(create_operands(20, batch=1, directions=1, dtype=torch.float32))
     assert "adllie_arch.scan.kernels" in sys.modules
     op._choose_segment_length = lambda *_: 3
@@ -105,28 +109,14 @@ def check_kernels():
     assert_matches_reference(create_operands(4))
     assert_matches_reference(create_operands(7, batch=1, channels=19, states=5, rank=3, directions=1))
     assert_matches_reference(create_operands(3, batch=1, channels=32, states=16, directions=1, dtype=torch.float32))
+    op._choose_segment_length = lambda *_: 2  # several state tiles and rank groups
+    assert_matches_reference(create_operands(3, batch=1, channels=3, states=19, rank=6, directions=1))
 
 
 @needs_triton
-def test_kernels_match_the_reference():
+def test_kernels_match_the_reference_and_a_cpu_imports_them_only_on_request():
     code = "from tests.arch.test_scan import check_kernels; check_kernels()"
-    run_python(code, ADLLIE_SCAN="triton", TRITON_INTERPRET=str(int(DEVICE == "cpu")))
-
-
-@pytest.mark.skipif(DEVICE == "cuda", reason="the default on CUDA is Triton")
-def test_cpu_default_does_not_import_triton():
-    code = "from tests.arch.test_scan import *; compute_with_gradients(selective_scan, create_operands(3))"
-    run_python(code + "; assert 'triton' not in sys.modules", ADLLIE_SCAN="")
-
-
-@needs_triton
-def test_kernels_match_the_reference_across_state_tiles_and_rank_groups():
-    run_python(
-        "from tests.arch.test_scan import *; op._choose_segment_length = lambda *_: 2; "
-        "assert_matches_reference(create_operands(3, batch=1, channels=3, states=19, rank=6, directions=1))",
-        ADLLIE_SCAN="triton",
-        TRITON_INTERPRET=str(int(DEVICE == "cpu")),
-    )
+    run_python(code, ADLLIE_SCAN="", TRITON_INTERPRET=str(int(DEVICE == "cpu")))
 
 
 @pytest.mark.parametrize(

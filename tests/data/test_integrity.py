@@ -3,8 +3,6 @@ import platform
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 from collections import Counter
 
 import lmdb
@@ -21,6 +19,7 @@ from adllie_model.data.tiled_image import TiledImage, append_tiles, encode_tiles
 from adllie_model.image_io.images import write_image
 from tests.conftest import get_dataroots, write_pairs
 from tests.data.helpers import are_samples_equal, make_scene_image, run_lmdb_command
+from tests.host.processes import run_forked
 
 NAMES = [f"{index:02}.png" for index in range(40)]  # 01 is not among the pairs that the integrity check decodes
 
@@ -138,9 +137,8 @@ def test_conversion_reads_each_file_once(tmp_path, pairs, monkeypatch):
 
 
 def test_killed_conversion_is_reported_and_can_be_rerun(tmp_path, pairs):
-    program = "import os; from adllie.cli import main; os.fsync = lambda _: os.kill(os.getpid(), 9); main()"
-    killed = subprocess.run([sys.executable, "-c", program, "lmdb", pairs, "-o", tmp_path], check=False)
-    assert killed.returncode == -signal.SIGKILL
+    program = "import os; from adllie.cli import main; os.fsync = lambda _: os.kill(os.getpid(), 9); main(arguments)"
+    assert run_forked(exec, (program, {"arguments": ["lmdb", str(pairs), "-o", str(tmp_path)]})) == [-signal.SIGKILL]
     assert os.listdir(tmp_path) == [".partial"]
     for root in (tmp_path, tmp_path / "lq.lmdb"):
         with pytest.raises(UserError, match="interrupted"):

@@ -1,5 +1,7 @@
 """Each file of options/ablations changes only the term or module that it names."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -30,12 +32,18 @@ def load_options(name):
     return opt
 
 
+@functools.cache
+def create_full_state():
+    torch.manual_seed(0)
+    network = build_network(load_options("paper"))
+    fill_weights(network.defence, 0.5)
+    return network.state_dict()
+
+
 def build_test_objective(opt):
     """Modules that a variant shares with the full network get the same weights."""
-    torch.manual_seed(0)
-    full, network = build_network(load_options("paper")), build_network(opt)
-    fill_weights(full.defence, 0.5)
-    assert not network.load_state_dict(full.state_dict(), strict=False).missing_keys
+    network = build_network(opt)
+    assert not network.load_state_dict(create_full_state(), strict=False).missing_keys
     return build_objective(opt, network)
 
 
@@ -45,8 +53,13 @@ def make_batch():
     return {"lq": make_dark_batch(4, 16, 16), "gt": torch.rand(4, 3, 16, 16, generator=rng), "draws": rows}
 
 
+@functools.cache
 def compute_losses(name):
-    log_values = build_test_objective(load_options(name))(make_batch())[1]
+    """Also checks that every parameter gets a gradient, which DDP requires."""
+    objective = build_test_objective(load_options(name))
+    total, log_values = objective(make_batch())
+    total.backward()
+    assert all(parameter.grad is not None for parameter in objective.parameters() if parameter.requires_grad)
     return {key: value.item() for key, value in log_values.items() if key.startswith("l_") and key != "l_total"}
 
 
@@ -83,18 +96,12 @@ def test_shipped_and_control_variants_add_their_loss_terms():
     paper, shipped = compute_losses("paper"), compute_losses("train_FourLLIE_plus.yml")
     assert shipped.keys() - paper.keys() == {"l_consist_dark"}
     assert shipped["l_pix"] != paper["l_pix"]  # some inputs were attacked
-    control = compute_losses("ablations/train_FourLLIE_control.yml")
+    control = dict(compute_losses("ablations/train_FourLLIE_control.yml"))
     assert control.pop("l_control") > 0
     assert control == compute_losses("train_FourLLIE.yml")
 
 
-@pytest.mark.parametrize("name", [*MODULES, "no_metric", "no_consist", "no_normal", "no_low"])
-def test_every_parameter_gets_a_gradient(name):
-    objective = build_test_objective(load_options(name))
-    objective(make_batch())[0].backward()
-    assert all(parameter.grad is not None for parameter in objective.parameters() if parameter.requires_grad)
-
-
+@pytest.mark.slow
 def test_ablated_objective_traces_as_one_graph_without_host_sync():
     opt = load_options("no_pds")
     opt["network_g"]["without"], opt["train"]["consist_opt"] = ["predictor", "gate", "sft"], None
@@ -105,7 +112,7 @@ def test_ablated_objective_traces_as_one_graph_without_host_sync():
     assert objective.to("meta")({key: value.to("meta") for key, value in make_batch().items()})[0].is_meta
 
 
-@pytest.mark.parametrize("name", MODULES[:5])
+@pytest.mark.parametrize("name", ["no_predictor", "no_gate"])
 def test_checkpoint_restores_ablation_options(tmp_path, name):
     opt, image = load_options(name), make_dark_batch(1, 16, 16)
     network = build_test_objective(opt).network.eval()

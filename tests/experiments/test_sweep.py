@@ -21,7 +21,7 @@ from adllie.experiments.rows import build_rows
 from adllie_arch import registry, user_modules
 from adllie_arch.user_modules import read_imported_sources
 from adllie_model.host.command_line import apply_overrides
-from tests.conftest import ROOT, load_checkpoint
+from tests.conftest import ROOT, TINY_RETINEXFORMER, load_checkpoint
 from tests.experiments.test_report import parse_markdown_rows
 
 NETWORK_SOURCE = """
@@ -85,7 +85,7 @@ def test_sweep_reports_each_row_and_reuses_finished_runs(run_sweep, capsys):
 
 def test_report_lists_the_defaults_in_which_rows_differ(run_sweep, run_pipeline):
     rows = {"plain": "RetinexFormer", "plus": "RetinexFormerPlus"}
-    blocks = {name: {"network_g": {"type": kind, "n_feat": 4, "num_blocks": [1, 1, 1]}} for name, kind in rows.items()}
+    blocks = {name: {"network_g": {"type": kind, **TINY_RETINEXFORMER}} for name, kind in rows.items()}
     Path("rows.yml").write_text(yaml.safe_dump(blocks))
     text = run_sweep("--rows rows.yml --iters 1")
     assert "plus differs from plain in datasets:train:input_attack = 0.5 (not 0.0); network_g:" in text

@@ -27,10 +27,10 @@ from adllie_model.options import build_from_options
 from adllie_model.pds import PDS
 from adllie_model.training.step import TrainingStep
 from adllie_model.training.weights import save_checkpoint
-from tests.conftest import ROOT, write_pairs
+from tests.conftest import ROOT, TINY_RETINEXFORMER, write_pairs
 
 RESTORER = {"type": "NightUNetPlus", "widths": [4, 4], "blocks": [1, 1], "predictor": "cells"}
-METERED = {"type": "RetinexFormerPlus", "n_feat": 4, "num_blocks": [1, 1, 1], "predictor": "cells", "meter": True}
+METERED = {"type": "RetinexFormerPlus", **TINY_RETINEXFORMER, "predictor": "cells", "meter": True}
 
 
 class GainNetwork(nn.Module):

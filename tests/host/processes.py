@@ -17,7 +17,7 @@ from tests.conftest import load_checkpoint, write_options
 
 BASICSR_DIRECTORY = Path(basicsr.__file__).parent
 _FORK_SERVER = multiprocessing.get_context("forkserver")  # imports BasicSR once for all runs
-_FORK_SERVER.set_forkserver_preload(["adllie_model.plugin.model"])
+_FORK_SERVER.set_forkserver_preload(["adllie_model.plugin.model", "hypothesis", "pytest", "torch._dynamo"])
 
 
 def run_python(*arguments, cwd=None, **environment):
@@ -29,6 +29,18 @@ def run_torchrun(*arguments, cwd, rank_count=2):
     return run_python(
         "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={rank_count}", *arguments, cwd=cwd
     )
+
+
+def run_forked(function, *argument_lists):
+    """Call `function` with each list of arguments, in concurrent processes. Return their exit codes."""
+    processes = [_FORK_SERVER.Process(target=function, args=arguments) for arguments in argument_lists]
+    try:
+        for process in processes:
+            process.start()
+        return [wait_for_exit(process) for process in processes]
+    finally:
+        for process in filter(multiprocessing.Process.is_alive, processes):
+            process.kill()
 
 
 def _run_training(arguments, file_size_limit):

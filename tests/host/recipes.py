@@ -3,22 +3,9 @@
 import yaml
 
 from tests.conftest import ROOT, get_dataroots
+from tests.experiments.small_networks import SMALL_NETWORK_OPTIONS
 
 RECIPES = sorted(path.stem for path in (ROOT / "options").glob("train_*.yml"))
-SMALL_NETWORK_OPTIONS = {
-    "CWNet": {"n_l_blocks": [1] * 5, "n_h_blocks": [1] * 5},
-    "DMFourLLIE": {"latt_nf": 4, "first_stage_nf": 4, "second_stage_nf": 8},
-    "FDN": {"dim": 4, "num_blocks": [1, 1, 1], "num_refinement_blocks": 1},
-    "FourLLIE": {"nf": 4},
-    "LEDNet": {"channels": [4, 8, 8, 8]},
-    "NightUNet": {"widths": [4, 8], "blocks": [1, 1]},
-    "Restormer": {"dim": 8, "num_blocks": [1, 1, 1, 1], "num_refinement_blocks": 1},
-    "RetinexFormer": {"n_feat": 4, "num_blocks": [1, 1, 1]},
-    "RetinexMamba": {"n_feat": 8, "num_blocks": [1, 1, 1]},
-    "SNRAware": {"nf": 4, "n_layers": 1},
-    "DarkIR": {"width": 4, "enc_blk_nums": [1], "dec_blk_nums": [1], "middle_blk_num_enc": 1, "middle_blk_num_dec": 1},
-    "ZeroDCE": {"width": 4},
-}
 
 
 def load_recipe(name, pairs, vgg_files=None):

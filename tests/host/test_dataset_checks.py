@@ -9,7 +9,7 @@ import torch
 from adllie.cli import main
 from adllie_arch import RetinexFormerPlus
 from adllie_arch.errors import UserError
-from tests.conftest import get_dataroots, write_pairs
+from tests.conftest import TINY_RETINEXFORMER, get_dataroots, write_pairs
 
 STOCK_DATASET = {"type": "PairedImageDataset", "io_backend": {"type": "disk"}}
 
@@ -81,7 +81,7 @@ def srmodel_opt(opt):
     ],
 )
 def test_srmodel_test_without_val_block_saves_every_image(run_pipeline, srmodel_opt, file_names, expected_stems):
-    torch.save({"params": RetinexFormerPlus(n_feat=4, num_blocks=[1, 1, 1]).state_dict()}, "weights.pth")
+    torch.save({"params": RetinexFormerPlus(**TINY_RETINEXFORMER).state_dict()}, "weights.pth")
     del srmodel_opt["val"]
     srmodel_opt["path"]["pretrain_network_g"] = "weights.pth"
     srmodel_opt["datasets"]["val"].update(get_dataroots(write_pairs(Path("clips"), file_names)))

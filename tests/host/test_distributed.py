@@ -1,4 +1,4 @@
-"""Two ranks over gloo, under torchrun."""
+"""Two ranks over gloo. The slow tests start them with real launchers."""
 
 import os
 import socket
@@ -10,25 +10,33 @@ import torch
 import yaml
 
 from adllie_arch import NETWORKS
-from tests.conftest import get_dataroots, load_checkpoint, write_options
-from tests.host.processes import BASICSR_DIRECTORY, run_python, run_torchrun
+from tests.conftest import load_checkpoint, write_options
+from tests.host import two_ranks
+from tests.host.processes import BASICSR_DIRECTORY, run_forked, run_python, run_torchrun
 from tests.host.recipes import RECIPES, load_recipe
 
-PROGRAM = Path(__file__).with_name("two_ranks.py")
 QUICK_RECIPES = "train_FourLLIE_plus", "train_LEDNet_plus"  # both have side outputs
 
 
-def launch_ranks(options_by_name, directory):
-    for name, opt in options_by_name.items():
-        (directory / f"{name}.yml").write_text(yaml.safe_dump(opt, sort_keys=False))
-    return run_torchrun(PROGRAM, *(f"{name}.yml" for name in options_by_name), cwd=directory)
+def find_free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
-def train_on_two_ranks(options_by_name, directory):
-    """Train all runs in one launch, and return each run's final record of both ranks."""
-    result = launch_ranks(options_by_name, directory)
-    assert result.returncode == 0, result.stderr[-5000:]
-    return {name: [torch.load(directory / f"{name}.{rank}.pt") for rank in range(2)] for name in options_by_name}
+@pytest.fixture
+def train_on_two_ranks(tmp_path, monkeypatch):
+    """A function that trains several runs in one pair of processes, and returns each run's record of both ranks."""
+    monkeypatch.chdir(tmp_path)
+
+    def train_runs(options_by_name):
+        for name, opt in options_by_name.items():
+            Path(f"{name}.yml").write_text(yaml.safe_dump(opt, sort_keys=False))
+        files = [f"{name}.yml" for name in options_by_name]
+        environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_port()), "WORLD_SIZE": "2"}
+        assert run_forked(two_ranks.train_rank, *((files, environment | {"RANK": rank}) for rank in "01")) == [0, 0]
+        return {name: [torch.load(f"{name}.{rank}.pt") for rank in range(2)] for name in options_by_name}
+
+    return train_runs
 
 
 def assert_same_weights(first, second, name):
@@ -43,20 +51,19 @@ def assert_data_parallel(first, second, name):
         assert not any(torch.equal(one, other) for one in first[key] for other in second[key]), name
 
 
-def test_ranks_stay_synchronized_for_plus_networks_skipped_steps_and_signals(tmp_path, pairs, validation_pairs):
-    """One test, because a launch costs more than its runs and xdist workers would each repeat a shared fixture."""
-    recipes = {name: load_recipe(name, pairs) for name in QUICK_RECIPES}
-    base = load_recipe("train_DMFourLLIE", pairs)  # it has BatchNorm
-    base["train"] = {"total_iter": 4, "optim_g": {"type": "Adam", "lr": 1e-3}, "pixel_opt": {"type": "L1Loss"}}
-    base["datasets"]["val"] = {"type": "PDSPairedDataset", **get_dataroots(validation_pairs)}
-    base["val"] = {"val_freq": 2, "metrics": {"psnr": {"type": "calculate_psnr"}}}
-    base["logger"]["keep_best"], base["find_unused_parameters"] = "psnr", True
-    fault_runs = {name: base | {"name": name} for name in ("uninterrupted", "infinite", "signalled", "fallback")}
-    records = train_on_two_ranks(recipes | fault_runs | {"resumed": fault_runs["signalled"]}, tmp_path)
+@pytest.mark.parametrize("name", QUICK_RECIPES)
+def test_ranks_stay_synchronized_for_a_plus_network(train_on_two_ranks, pairs, name):
+    assert_data_parallel(*train_on_two_ranks({name: load_recipe(name, pairs)})[name], name)
+
+
+def test_ranks_stay_synchronized_after_skipped_steps_signals_and_fallbacks(train_on_two_ranks, opt, tmp_path):
+    del opt["train"]["consist_opt"]
+    opt["network_g"], opt["val"]["val_freq"] = {"type": "BatchNormNet"}, 2
+    opt["logger"]["keep_best"], opt["find_unused_parameters"] = "psnr", True
+    fault_runs = {name: opt | {"name": name} for name in ("uninterrupted", "infinite", "signalled", "fallback")}
+    records = train_on_two_ranks(fault_runs | {"resumed": fault_runs["signalled"]})
 
     assert not list(tmp_path.glob("experiments/*_archived_*"))  # only rank 0 creates the run directory
-    for name in recipes:
-        assert_data_parallel(*records[name], name)
 
     assert [record["skipped"] for record in records["infinite"]] == [1, 1]
     assert_same_weights(*records["infinite"], "infinite")
@@ -71,28 +78,25 @@ def test_ranks_stay_synchronized_for_plus_networks_skipped_steps_and_signals(tmp
 
 
 @pytest.mark.slow
-def test_ranks_stay_synchronized_for_other_recipes(tmp_path, pairs):
+def test_ranks_stay_synchronized_for_other_recipes(train_on_two_ranks, pairs):
     recipes = {name: load_recipe(name, pairs) for name in RECIPES if name not in QUICK_RECIPES}
     tested_networks = {load_recipe(name, pairs)["network_g"]["type"] for name in RECIPES}
     assert tested_networks >= {name for name in NETWORKS if "Plus" in name}
-    for name, records in train_on_two_ranks(recipes, tmp_path).items():
+    for name, records in train_on_two_ranks(recipes).items():
         assert_data_parallel(*records, name)
 
 
-def test_two_ranks_match_one_rank_with_twice_the_batch(tmp_path, opt, run_pipeline):
+@pytest.mark.parametrize("uses_launcher", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_two_ranks_match_one_rank_with_twice_the_batch(train_on_two_ranks, opt, run_pipeline, uses_launcher):
     opt["train"].update(ema_decay=0.5, grad_clip=0.01)
     opt["val"]["val_freq"], opt["datasets"]["train"]["num_worker_per_gpu"] = 2, 1
-    launcher = "-m", "torch.distributed.launch", "--standalone", "--nproc-per-node=2"  # passes --local-rank
-    result = run_python(
-        *launcher,
-        BASICSR_DIRECTORY / "train.py",
-        "-opt",
-        write_options(opt, tmp_path),
-        "--launcher",
-        "pytorch",
-        cwd=tmp_path,
-    )
-    assert result.returncode == 0, result.stderr
+    if uses_launcher:
+        launcher = "-m", "torch.distributed.launch", "--standalone", "--nproc-per-node=2"  # passes --local-rank
+        arguments = "-opt", write_options(opt, Path()), "--launcher", "pytorch"
+        result = run_python(*launcher, BASICSR_DIRECTORY / "train.py", *arguments)
+        assert result.returncode == 0, result.stderr
+    else:
+        train_on_two_ranks({"run": opt})
     opt["datasets"]["train"]["batch_size_per_gpu"] *= 2
     run_pipeline(opt | {"name": "one"})
     torch.testing.assert_close(
@@ -103,7 +107,7 @@ def test_two_ranks_match_one_rank_with_twice_the_batch(tmp_path, opt, run_pipeli
 @pytest.mark.slow
 def test_failing_rank_terminates_the_job(tmp_path, opt):
     opt["train"]["total_iter"] = 10**6
-    result = launch_ranks({"failing": opt | {"name": "failing"}}, tmp_path)
+    result = run_torchrun(two_ranks.__file__, write_options(opt | {"name": "failing"}, tmp_path), cwd=tmp_path)
     assert result.returncode == 1
     assert "rank 1 has failed" in result.stderr
 
@@ -112,8 +116,7 @@ def test_failing_rank_terminates_the_job(tmp_path, opt):
 def test_slurm_launcher_starts_two_ranks_with_stub_scontrol(tmp_path, opt):
     (tmp_path / "scontrol").write_text("#!/bin/sh\necho 127.0.0.1")
     (tmp_path / "scontrol").chmod(0o755)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        opt["dist_params"] = {"backend": "nccl", "port": server.getsockname()[1]}
+    opt["dist_params"] = {"backend": "nccl", "port": find_free_port()}
     command = BASICSR_DIRECTORY / "train.py", "-opt", write_options(opt, tmp_path), "--launcher", "slurm"
     slurm = {"SLURM_NTASKS": "2", "SLURM_NODELIST": "here", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     with ThreadPoolExecutor(2) as pool:

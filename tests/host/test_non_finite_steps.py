@@ -15,16 +15,17 @@ from adllie_model.training.batch import BatchPlanner
 from adllie_model.training.guard import Guard
 from adllie_model.training.step import TrainingStep
 from tests.conftest import get_logged_values, load_checkpoint
+from tests.training.test_step import build_batch_norm_network
 
 CPU = torch.device("cpu")
 BATCH_NORM_NETWORK = {"type": "DMFourLLIEPlus", "latt_nf": 4, "first_stage_nf": 4, "second_stage_nf": 8}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def build_step(opt, tuning, device=CPU, ddp=None):
+def build_step(opt, tuning, device=CPU, ddp=None, create_network=build_network):
     opt["network_g"], opt["train"]["ema_decay"], opt["train"]["grad_clip"] = BATCH_NORM_NETWORK, 0.9, 0.1
     torch.manual_seed(0)
-    return TrainingStep(build_objective(opt, build_network(opt)), build_training_config(opt), tuning, device, ddp)
+    return TrainingStep(build_objective(opt, create_network(opt)), build_training_config(opt), tuning, device, ddp)
 
 
 def make_batch(opt, seed):
@@ -51,7 +52,10 @@ def nan_iterations(monkeypatch):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_non_finite_input_loss_or_gradient_leaves_state_unchanged(opt, fused):
-    step, reference_step = (build_step(opt, Tuning(fused_optimiser=fused)) for _ in range(2))
+    tuning = Tuning(fused_optimiser=fused)
+    step, reference_step = (
+        build_step(opt, tuning, create_network=lambda _: build_batch_norm_network()) for _ in range(2)
+    )
     batch = make_batch(opt, 1)
     for current_step in (step, reference_step):
         current_step(batch, 1e-2)
@@ -87,9 +91,9 @@ def test_fused_update_reads_no_value_on_the_host(opt):
             self.count += operation in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default)
             return operation(*args, **kwargs or {})
 
-    counts = []
-    for fused in (True, False):
-        step, batch = build_step(opt, Tuning(fused_optimiser=fused)), make_batch(opt, 1)
+    counts, batch = [], make_batch(opt, 1)
+    unfused_step = build_step(opt, Tuning(), create_network=lambda _: build_batch_norm_network())
+    for step in (build_step(opt, Tuning(fused_optimiser=True)), unfused_step):
         with HostReadCounter() as counter:
             step.update(batch)
         counts.append(counter.count)

@@ -27,8 +27,12 @@ def database(tmp_path_factory):
     return root / "lmdb"
 
 
+def load_options(file):
+    return yaml.load((OPTIONS / file).read_text(), yaml.CSafeLoader)
+
+
 def load_small_options(file):
-    opt = yaml.safe_load((OPTIONS / file).read_text())
+    opt = load_options(file)
     opt["num_gpu"] = 0
     opt["network_g"].update(SMALL_NETWORK_OPTIONS.get(opt["network_g"]["type"].removesuffix("Plus"), {}))
     for dataset in opt["datasets"].values():
@@ -38,7 +42,7 @@ def load_small_options(file):
     if "train" in opt:
         dataset = opt["datasets"]["train"]
         dataset.update(gt_size=dataset["gt_size"] and 32, batch_size_per_gpu=2, num_worker_per_gpu=0)
-        opt["train"]["total_iter"] = 2
+        opt["train"]["total_iter"] = 1
         opt["logger"].update(print_freq=1, use_tb_logger=False)
     return opt
 
@@ -54,23 +58,26 @@ def get_recipe_files(final_stage):
     return [*stages, final_stage], [test for test in tests if test in FILES]
 
 
-def summarize_recipe(file):
-    """Return what selects code paths: the network, the active losses and the keys, but no paths or loss weights."""
-    opt = load_small_options(file)
+def list_features(file):
+    """Return what selects code paths: the backbone, each active loss with its output, and the keys of each block."""
+    opt = load_options(file)
     train = opt["train"]
-    losses = {key: loss["type"] for key, loss in train.items() if key.endswith("_opt") and loss["loss_weight"]}
-    return repr([opt["network_g"], losses, sorted(train), sorted(opt["datasets"]["train"])])
+    losses = [loss for key, loss in train.items() if key.endswith("_opt") and loss.get("loss_weight", 1)]
+    return {
+        opt["network_g"]["type"].removesuffix("Plus"),
+        *(f"{loss['type']} {loss.get('output')}" for loss in losses),
+        *(key for block in (opt["network_g"], train, opt["datasets"]["train"]) for key in block),
+    }
 
 
 def parametrize_recipes():
-    """Mark a recipe as slow if an earlier one takes the same code paths, or if it repeats FDN's three stages."""
-    summaries = set()
-    for file in sorted(FINAL_STAGES, key=lambda file: len(file.parts)):
-        summary = summarize_recipe(file)
-        is_slow = summary in summaries or (len(file.parts) > 1 and "FDN" in file.name)
-        is_slow |= file.stem.endswith(("DarkIR_plus", "SCI_plus", "SNRAware_plus"))  # Eq. 14 is the same for all
-        yield pytest.param(file, id=file.as_posix(), marks=[pytest.mark.slow] if is_slow else [])
-        summaries.add(summary)
+    """Select quick recipes greedily until they have every feature of all recipes. The others are slow."""
+    new_features = {file: list_features(file) for file in sorted(FINAL_STAGES, key=lambda file: len(file.parts))}
+    while new_features:
+        file = max(new_features, key=lambda file: len(new_features[file]))
+        features = new_features.pop(file)
+        yield pytest.param(file, id=file.as_posix(), marks=[] if features else [pytest.mark.slow])
+        new_features = {other: others - features for other, others in new_features.items()}
 
 
 def test_files_match_generator_output(monkeypatch):
@@ -83,7 +90,7 @@ def test_every_file_belongs_to_a_recipe_and_run_names_are_unique():
     assert {file for final_stage in FINAL_STAGES for files in get_recipe_files(final_stage) for file in files} == set(
         FILES
     )
-    names = [(file.name[:4], yaml.safe_load((OPTIONS / file).read_text())["name"]) for file in FILES]
+    names = [(file.name[:4], load_options(file)["name"]) for file in FILES]
     assert len(set(names)) == len(names)
 
 

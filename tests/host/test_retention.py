@@ -98,7 +98,8 @@ def test_format_1_files_resume_with_original_results(run_pipeline, opt, pairs):
             with open_atomic(MODELS.parent / member.name) as file:
                 file.write(archive.extractfile(member).read())
     del opt["train"]["consist_opt"]
-    opt["network_g"]["type"], opt["train"]["optim_g"]["lr"] = "RetinexFormer", 1e-2
+    opt["network_g"].update(type="RetinexFormer", num_blocks=[1, 1, 1])
+    opt["train"]["optim_g"]["lr"] = 1e-2
     opt["train"].update(ema_decay=0.5, total_iter=6)
     opt["datasets"]["val"].update(get_dataroots(pairs))
     lines = run_pipeline(opt, "--auto_resume")

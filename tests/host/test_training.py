@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from adllie_arch import RetinexFormer, RetinexFormerPlus, load_network
 from adllie_arch.errors import UserError
 from adllie_model.image_io.images import decode_image
-from tests.conftest import get_dataroots, get_logged_values, load_checkpoint, write_pairs
+from tests.conftest import TINY_RETINEXFORMER, get_dataroots, get_logged_values, load_checkpoint, write_pairs
 
 STOCK_DATASET = {"type": "PairedImageDataset", "io_backend": {"type": "disk"}}
 
@@ -95,7 +95,7 @@ def test_stock_srmodel_trains_every_parameter_of_plus_network(run_pipeline, opt,
 
 
 def test_plain_weights_initialize_plus_network(run_pipeline, opt):
-    plain = RetinexFormer(n_feat=4, num_blocks=[1, 1, 1]).state_dict()
+    plain = RetinexFormer(**TINY_RETINEXFORMER).state_dict()
     torch.save({"params": plain}, "plain.pth")
     opt["path"]["pretrain_network_g"], opt["train"]["optim_g"]["lr"] = "plain.pth", 0
     assert any("plain weights" in line for line in run_pipeline(opt))

@@ -13,6 +13,7 @@ from adllie_model.evaluation.validator import RunInfo, ValidationOptions, Valida
 from adllie_model.inference.batch_runner import RunOptions
 from adllie_model.inference.engine import Engine
 from adllie_model.metrics.registry import build_metrics
+from tests.conftest import TINY_RETINEXFORMER
 
 PLAIN_PIPELINE = Pipeline(EnhanceOptions(), False, torch.device("cpu"))  # for a network without tone mapping
 
@@ -33,7 +34,7 @@ class RecordingGain(Backbone):
 
 
 def build_small_network():
-    network = RetinexFormerPlus(n_feat=4, num_blocks=[1, 1, 1], meter=True).eval().requires_grad_(False)
+    network = RetinexFormerPlus(**TINY_RETINEXFORMER, meter=True).eval().requires_grad_(False)
     for parameter in network.parameters():  # zero-initialized layers would hide the noise estimate
         parameter.add_(0.02 * torch.randn_like(parameter))
     return network

@@ -204,6 +204,7 @@ def test_untiled_and_tiled_paths_reject_non_finite_result():
         engine.run_tiled(image, PIXELS)
 
 
+@pytest.mark.slow
 def test_accelerated_runs_inductor_code_and_does_not_modify_the_network():
     layers = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3, padding=1), torch.nn.Dropout(), torch.nn.Conv2d(4, 3, 1))
     network, images = _ResidualNetwork(layers), torch.rand(2, 2, 3, 8, 12)

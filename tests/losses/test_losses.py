@@ -1,4 +1,5 @@
 import colorsys
+import itertools
 import math
 
 import numpy as np
@@ -25,7 +26,7 @@ from adllie_model.losses import (
 )
 from adllie_model.losses.amd import compute_margin_ratio
 from adllie_model.losses.contrast import apply_guided_filter, darken_illumination, distort_colours, shift_hsv
-from adllie_model.losses.vgg import FIRST_RELUS, VGGFeatures
+from adllie_model.losses.vgg import FIRST_RELUS, WIDTHS, VGGFeatures
 from adllie_model.pds import PDS
 
 
@@ -108,7 +109,9 @@ def test_consistency_matches_analytic_value(disabled_term):
 
 @pytest.mark.parametrize(("network", "indices"), [("vgg19", [1, 6, 11, 20, 29]), ("vgg16", [1, 6, 11, 18, 25])])
 def test_vgg_features_match_torchvision(vgg_files, network, indices):
-    layers = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["E" if network == "vgg19" else "D"])
+    configuration = torchvision.models.vgg.cfgs["E" if network == "vgg19" else "D"]
+    assert tuple(width for width, following in itertools.pairwise(configuration) if following == "M") == WIDTHS
+    layers = torchvision.models.vgg.make_layers([entry if entry == "M" else 8 for entry in configuration])
     torch.nn.ModuleDict({"features": layers}).load_state_dict(safetensors.torch.load_file(vgg_files[network]))
     image = torch.rand(1, 3, 20, 24)
     normalised = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))(image)

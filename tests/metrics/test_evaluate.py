@@ -2,8 +2,6 @@ import csv
 import io
 import json
 import math
-import subprocess
-import sys
 
 import imagecodecs
 import numpy as np
@@ -15,7 +13,7 @@ from PIL import ExifTags, Image, ImageCms
 from adllie.cli import main
 from adllie_arch import LEDNet, RetinexFormer
 from adllie_model.image_io.images import decode_image, write_image
-from tests.conftest import ROOT, write_pairs
+from tests.conftest import TINY_RETINEXFORMER, write_pairs
 
 
 @pytest.fixture
@@ -111,7 +109,7 @@ def test_fid_has_no_per_image_score(evaluate, pairs, tmp_path, small_inception):
 @pytest.mark.parametrize("ensemble", [False, True])
 def test_weights_scores_equal_test_runner_and_saved_results(evaluate, run_pipeline, opt, pairs, tmp_path, ensemble):
     opt["network_g"]["type"] = "RetinexFormer"
-    torch.save({"params": RetinexFormer(n_feat=4, num_blocks=[1, 1, 1]).state_dict()}, "weights.pth")
+    torch.save({"params": RetinexFormer(**TINY_RETINEXFORMER).state_dict()}, "weights.pth")
     opt["path"]["pretrain_network_g"], opt["datasets"]["val"]["dataroot_lq"] = "weights.pth", str(pairs / "low")
     opt["val"].update(save_img=True, match_mean=True, self_ensemble=ensemble)
     opt["val"]["metrics"]["ssim"] = {"type": "calculate_ssim_luma"}
@@ -156,12 +154,6 @@ def test_user_error_is_one_line(evaluate, tmp_path, arguments, message):
     with pytest.raises(SystemExit, match=message) as exit_info:
         evaluate(*arguments.split())
     assert "\n" not in str(exit_info.value)
-
-
-def test_psnr_and_ssim_need_no_basicsr(pairs):
-    program = "import sys; sys.modules['basicsr'] = None; from adllie.cli import main; main()"
-    command = [sys.executable, "-c", program, "evaluate", pairs / "low", pairs / "high", "--json"]
-    assert json.loads(subprocess.check_output(command, cwd=ROOT))["mean"].keys() == {"psnr", "ssim"}
 
 
 def test_jpeg_suffixes_are_scored_and_comparisons_are_skipped(evaluate):

@@ -143,9 +143,28 @@ def test_pi_matches_pyiqa(photo, tmp_path):
     assert score_without_reference(PI(str(weights)), photo) == pytest.approx(expected)
 
 
-def test_fid_matches_pyiqa(photo, degraded, tmp_path, monkeypatch):
+class ThinInception(torch.nn.Module):
+    """Has one convolution. Every other block of Inception-v3 is a ReLU."""
+
+    def __init__(self):
+        super().__init__()
+        self.Conv2d_1a_3x3 = torch.nn.Conv2d(3, 2048, 3, stride=32)
+
+    def __getattr__(self, name):
+        is_block = name.startswith(("Conv2d_", "Mixed_", "fc")) and name != "Conv2d_1a_3x3"
+        return torch.nn.ReLU() if is_block else super().__getattr__(name)
+
+
+@pytest.mark.parametrize("is_thin", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_fid_matches_pyiqa(photo, degraded, tmp_path, monkeypatch, is_thin):
     from pyiqa.archs import fid_arch, inception
 
+    def load_thin_inception():
+        inception.load_pretrained_network(network := ThinInception(), inception.FID_WEIGHTS_URL)
+        return network
+
+    if is_thin:
+        monkeypatch.setattr(inception, "fid_inception_v3", load_thin_inception)
     with monkeypatch.context() as patch:
         patch.setattr(inception, "load_pretrained_network", lambda *args, **kwargs: None)
         network = inception.fid_inception_v3()
@@ -153,6 +172,7 @@ def test_fid_matches_pyiqa(photo, degraded, tmp_path, monkeypatch):
         if parameter.ndim == 4:
             torch.nn.init.kaiming_normal_(parameter)
     torch.save(network.state_dict(), weights := tmp_path / "pt_inception-2015-12-05-6726825d.pth")
+
     scorer = Scorer({"fid": FID(str(weights))})
     for index in range(3):
         pair = [image[:, 50 * index :].repeat(1, 1, 2) for image in (degraded, photo)]

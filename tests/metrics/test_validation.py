@@ -12,7 +12,7 @@ from adllie_arch.backbone import Backbone
 from adllie_arch.errors import UserError
 from adllie_model.plugin.metrics import to_bgr
 from adllie_model.plugin.validation import build_validator
-from tests.conftest import get_logged_values
+from tests.conftest import TINY_RETINEXFORMER, get_logged_values
 
 DEVICE_METRICS = {
     "psnr": {"type": "calculate_psnr", "crop_border": 2, "test_y_channel": True},
@@ -153,7 +153,7 @@ def test_invalid_metric_option_fails_at_construction(keys, message):
 
 
 def test_score_file_has_each_noise_estimate_and_the_metric_directions(validate, photo, degraded):
-    network = RetinexFormerPlus(n_feat=4, num_blocks=[1, 1, 1])
+    network = RetinexFormerPlus(**TINY_RETINEXFORMER)
     images = {"a": photo[:, :24, :24], "b": degraded[:, :24, :24]}
     metrics = {"psnr": {"type": "calculate_psnr", "better": "lower"}, "ssim": {"type": "calculate_ssim_luma"}}
     _, scores = validate([make_item(name, image, image) for name, image in images.items()], metrics, network)

@@ -6,6 +6,7 @@ from PIL import Image
 from adllie.cli import main
 from adllie.photos.manifest import MANIFEST_NAME
 from adllie_arch import RetinexFormer
+from tests.conftest import TINY_RETINEXFORMER
 
 
 def run_cli(*arguments):
@@ -42,7 +43,7 @@ def read_files(directory):
 
 def build_gain_network(gain):
     """Return a real network whose weights make it multiply its input by `gain`."""
-    network = RetinexFormer(n_feat=4, num_blocks=[1, 1, 1]).requires_grad_(False)
+    network = RetinexFormer(**TINY_RETINEXFORMER).requires_grad_(False)
     stage = network.body[0]
     stage.estimator.conv2.weight.zero_()
     stage.estimator.conv2.bias.fill_(gain - 1)

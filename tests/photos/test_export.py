@@ -13,10 +13,12 @@ from adllie_arch.layers.fft import irfft2, rfft2
 from adllie_model.inference.onnx_export import export_network
 from adllie_model.inference.onnx_fourier import MatrixFourier
 from tests.arch.fill import fill_weights, make_dark_batch
+from tests.conftest import TINY_RETINEXFORMER
+from tests.experiments.small_networks import SMALL_NETWORK_OPTIONS
 from tests.photos.conftest import get_error_lines, make_dark_image, run_cli
 
 SMALL_OPTIONS = {
-    "RetinexFormer": {"n_feat": 4, "num_blocks": [1, 1, 1]},
+    "RetinexFormer": TINY_RETINEXFORMER,
     "Restormer": {"dim": 8, "num_blocks": [1, 0, 0, 1], "num_refinement_blocks": 0},
     "LEDNet": {"channels": [4, 4, 4, 4]},
 }
@@ -66,7 +68,7 @@ def test_packaged_model_exports(tmp_path):
 )
 def test_unsupported_operator_is_reported(name, reason):
     with pytest.raises(UserError, match=reason):
-        export_network(NETWORKS[name]())
+        export_network(NETWORKS[name](**SMALL_NETWORK_OPTIONS[name.removesuffix("Plus")]))
 
 
 @pytest.mark.parametrize("size", [(6, 8), (5, 7), (4, 1), (1, 2)])

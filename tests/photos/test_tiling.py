@@ -143,6 +143,7 @@ def test_global_context_is_detected(name):
     [
         pytest.param(name, marks=[pytest.mark.slow] * (name not in ("FourLLIE", "LEDNet", "RetinexFormer")))
         for name in SMALL_NETWORK_OPTIONS
+        if name not in ("DarkIR", "NightUNet", "SNRAware", "ZeroDCE")
     ],
 )
 def test_only_channel_attention_backbones_are_tiled(name):

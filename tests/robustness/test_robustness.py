@@ -24,10 +24,9 @@ from adllie_model.image_io.images import decode_image, to_tensor, write_image
 from adllie_model.metrics.metric import Metric
 from adllie_model.metrics.registry import build_metrics
 from adllie_model.pds import PDS, apply_attack
-from tests.conftest import write_pairs
+from tests.conftest import TINY_RETINEXFORMER, write_pairs
 
 CPU = torch.device("cpu")
-SMALL = {"n_feat": 4, "num_blocks": [1, 1, 1]}
 CONDITIONS = list_conditions({"shot": [1e-3, 0, 1e-4], "read": [1e-3], "gaussian": [4], "jpeg": [30, 90]})
 
 
@@ -52,8 +51,8 @@ def images(pairs):
 def workspace(tmp_path, monkeypatch):
     """The current directory, with two pairs and two checkpoints."""
     monkeypatch.chdir(write_pairs(tmp_path, ["=a.png", "b.png"], (24, 28)))
-    torch.save({"params": RetinexFormer(**SMALL).state_dict()}, "plain.pth")
-    torch.save({"params": RetinexFormerPlus(**SMALL).state_dict()}, "plus.pth")
+    torch.save({"params": RetinexFormer(**TINY_RETINEXFORMER).state_dict()}, "plain.pth")
+    torch.save({"params": RetinexFormerPlus(**TINY_RETINEXFORMER).state_dict()}, "plus.pth")
     return tmp_path
 
 
@@ -151,7 +150,7 @@ def test_threshold_follows_the_metric_direction_and_fails_on_nan(images):
 
 
 def test_plots_show_the_means_and_keep_names_as_text(images):
-    networks = {"_plain $\\x$" + "/directory" * 9: RecordingGain(), "plus": RetinexFormerPlus(**SMALL)}
+    networks = {"_plain $\\x$" + "/directory" * 9: RecordingGain(), "plus": RetinexFormerPlus(**TINY_RETINEXFORMER)}
     result = measure_psnr(networks, PairedImages(images.low, images.high, images.pairs[:2]), CONDITIONS[:3])
     figure, rows = plots.plot_scores(result), list(result.scores["plus"].values())
     assert list(figure.axes[0].lines[-1].get_ydata()) == [scores.mean["psnr"] for scores in rows[1:]]
@@ -221,7 +220,7 @@ def test_invalid_arguments_get_one_line(workspace, capsys, arguments, message):
 
 @pytest.mark.parametrize(("without", "gate_count"), [(None, 2), ("gate", 0)])
 def test_outputs_include_the_gate_weights_that_the_blocks_apply(without, gate_count):
-    network, applied = RetinexFormerPlus(**SMALL, without=without), {}
+    network, applied = RetinexFormerPlus(**TINY_RETINEXFORMER, without=without), {}
     gates = [block.gate for block in network.defence.blocks if block.gate]
     for gate in gates:
         gate.register_forward_hook(lambda module, inputs, logits: applied.setdefault(module, logits))

@@ -13,6 +13,7 @@ from adllie_model.plugin import builders
 from adllie_model.runtime import acceleration
 from adllie_model.runtime.acceleration import find_unverified_code
 from adllie_model.runtime.compilation import CompiledModule
+from tests.experiments.small_networks import SMALL_NETWORK_OPTIONS
 
 RECIPES = sorted((Path(__file__).parents[2] / "options").glob("train_*_plus.yml"))
 
@@ -40,6 +41,7 @@ def choose_cuda_tuning(monkeypatch):
 def test_shipped_recipe_is_captured(path, choose_cuda_tuning, monkeypatch):
     monkeypatch.setattr(vgg.VGGFeatures, "__init__", lambda self, *args, **kwargs: nn.Module.__init__(self))
     opt = yaml.safe_load(path.read_text())
+    opt["network_g"].update(SMALL_NETWORK_OPTIONS.get(opt["network_g"]["type"].removesuffix("Plus"), {}))
     assert choose_cuda_tuning("auto", builders.build_objective(opt, builders.build_network(opt))).cuda_graph
 
 

@@ -9,8 +9,9 @@ from adllie_arch import NETWORKS
 from adllie_arch.backbone import Backbone
 from adllie_arch.layers.basic import ResidualBlock
 from adllie_arch.layers.fft import make_hermitian
-from adllie_arch.regions import use_region_compiler
+from adllie_arch.regions import apply_compiled, use_region_compiler
 from adllie_model.runtime.compilation import CompiledModule
+from tests.experiments.small_networks import SMALL_NETWORK_OPTIONS
 from tests.training.test_step import build_seeded_objective, flatten_gradients, make_batch
 
 SMALL = {"dim": 4, "num_blocks": [3, 0, 0, 0], "num_refinement_blocks": 2, "heads": [1, 1, 1, 1]}
@@ -24,12 +25,17 @@ class Chain(Backbone):
         self.blocks = torch.nn.Sequential(*blocks)
 
     def restore(self, image):
-        return {"image": self.blocks(image)}
+        for block in self.blocks:
+            image = apply_compiled(block, image)
+        return {"image": image}
 
 
 @pytest.mark.parametrize("name", ["DMFourLLIEPlus", "FDNPlus", "RestormerPlus", "WaveMambaPlus", "CWNetPlus"])
 def test_regions_cover_most_convolutions_of_a_deep_network(name):
-    network, depth, counts = NETWORKS[name]().to("meta"), [], Counter()
+    widths = {
+        key: value for key, value in SMALL_NETWORK_OPTIONS[name.removesuffix("Plus")].items() if "blocks" not in key
+    }
+    network, depth, counts = NETWORKS[name](**widths).eval().requires_grad_(False), [], Counter()
 
     class ConvolutionCounter(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -46,11 +52,12 @@ def test_regions_cover_most_convolutions_of_a_deep_network(name):
         return call
 
     with use_region_compiler(track_depth), ConvolutionCounter():
-        network(torch.empty(1, 3, 32, 32, device="meta"))
+        network(torch.rand(1, 3, 32, 32))
     assert network.compiles_by_region
     assert counts[True] > 5 * counts[False]
 
 
+@pytest.mark.slow
 def test_regional_compilation_matches_eager_traces_each_width_once_and_leaves_the_network_eager(opt):
     opt["network_g"] = {"type": "RestormerPlus", **SMALL}
     eager, compiled, graphs = build_seeded_objective(opt), build_seeded_objective(opt), []
@@ -76,10 +83,18 @@ def test_regional_compilation_matches_eager_traces_each_width_once_and_leaves_th
     assert counts == [len(graphs)] * 2
 
 
+def test_equal_blocks_share_one_graph():
+    network, image, graphs = Chain([ResidualBlock(3) for _ in range(3)]), torch.rand(1, 3, 4, 4, requires_grad=True), []
+    torch._dynamo.reset()
+    compiled = CompiledModule(network, network, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    torch.testing.assert_close(compiled(image), network(image))
+    assert len(graphs) == 1
+
+
 def test_block_with_a_hook_does_not_reuse_another_blocks_graph():
     blocks = [ResidualBlock(3), ResidualBlock(3)]
     blocks[1].conv1.register_forward_hook(lambda module, inputs, output: output + 1)
-    network, image = Chain(blocks), torch.rand(1, 3, 4, 4)
+    network, image = Chain(blocks), torch.rand(1, 3, 4, 4, requires_grad=True)  # as the second block's input does
     torch.testing.assert_close(CompiledModule(network, network, backend="eager")(image), network(image))
 
 

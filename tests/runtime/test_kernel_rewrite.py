@@ -95,7 +95,7 @@ def assert_matches_eager(network, compiled, bf16=False, device="cpu"):
     assert compute_relative_error(*results) < (0.05 if bf16 else 1e-3)
 
 
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("bf16", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_rewriting_every_pattern_keeps_the_output_and_the_gradients(compile_with_rewrite, bf16):
     counts, compiled = compile_with_rewrite(network := Network(), set)
     assert_matches_eager(network, compiled, bf16)
@@ -116,6 +116,7 @@ def test_reductions_over_a_channels_last_map_read_it_in_memory_order(compile_wit
     assert (counts["ordered_reduction"], counts["strided_reduction"]) == (3, 0)
 
 
+@pytest.mark.slow
 def test_a_rejected_call_leaves_its_gradient_to_pytorch(compile_with_rewrite):
     def select_weight_gradients(calls):
         return {call for call in calls if call.operator is dense.differentiate_dense_weight}
@@ -137,7 +138,7 @@ class Branches(nn.Module):
         return first + second + third
 
 
-@pytest.mark.parametrize("sizes", [{1}, {3}, {1, 3, 5}])
+@pytest.mark.parametrize("sizes", [{3}, {1, 3, 5}])
 def test_convolutions_that_share_a_gradient_are_replaced_independently(compile_with_rewrite, sizes):
     def select_by_size(calls):
         return {

@@ -8,22 +8,31 @@ from adllie_model.runtime.acceleration import Tuning
 from adllie_model.training.step import TrainingStep
 from tests.host.recipes import RECIPES, load_recipe
 
-BLACK, WHITE = torch.zeros(2, 3, 32, 32), torch.ones(2, 3, 32, 32)
+BLACK, WHITE = torch.zeros(1, 3, 32, 32), torch.ones(1, 3, 32, 32)
 RED = WHITE * torch.tensor([1.0, 0, 0]).view(3, 1, 1)
 CLIPPED = torch.cat([BLACK[..., :16], WHITE[..., :16]], -1)
-CROPS = {"black": (BLACK, BLACK), "white": (WHITE, WHITE), "red": (RED, RED), "clipped": (BLACK, CLIPPED)}
+INPUTS, REFERENCES = torch.cat([BLACK, WHITE, RED, BLACK]), torch.cat([BLACK, WHITE, RED, CLIPPED])
 
 
-@pytest.mark.parametrize(
-    ("name", "full_size"),
-    [(name, False) for name in RECIPES if name.endswith("_plus")]
-    + [pytest.param(name, True, marks=pytest.mark.slow) for name in RECIPES],
-)
-def test_no_step_is_skipped(pairs, request, name, full_size):
-    opt = load_recipe(name, pairs, request.getfixturevalue("vgg_files") if full_size else None)
-    config = build_training_config(opt)
-    step = TrainingStep(build_objective(opt, build_network(opt)), config, Tuning(), torch.device("cpu"))
-    for iteration, (crop_name, (low, high)) in enumerate(CROPS.items(), 1):
-        batch = {"lq": low, "gt": high, "others": torch.stack([high, high], 1)}
-        step(build_batch_planner(opt)(batch, iteration), 1e-4)
-        assert not step.guard.skipped, crop_name
+def assert_no_step_is_skipped(opt, batches):
+    """Each of `batches` lists indices of the crops. Mixing is off, as it would blend them."""
+    opt["train"]["mixing_augs"] = None
+    step = TrainingStep(
+        build_objective(opt, build_network(opt)), build_training_config(opt), Tuning(), torch.device("cpu")
+    )
+    for iteration, indices in enumerate(batches, 1):
+        data = {"lq": INPUTS[indices], "gt": REFERENCES[indices], "others": torch.stack([REFERENCES[indices]] * 2, 1)}
+        batch = build_batch_planner(opt)(data, iteration)
+        step(batch, 1e-4)
+        assert (len(batch["lq"]), step.guard.skipped) == (len(indices), 0), indices
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if name.endswith("_plus")])
+def test_small_network_skips_no_step(pairs, name):
+    assert_no_step_is_skipped(load_recipe(name, pairs), [[0, 1, 2, 3]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPES)
+def test_published_network_with_all_losses_skips_no_step(pairs, vgg_files, name):
+    assert_no_step_is_skipped(load_recipe(name, pairs, vgg_files), [[index] * 2 for index in range(4)])

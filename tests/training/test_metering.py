@@ -12,7 +12,7 @@ from adllie_model.plugin.builders import build_training_config
 from adllie_model.runtime.acceleration import Tuning
 from adllie_model.runtime.compilation import CompiledModule
 from adllie_model.training.step import TrainingStep
-from tests.conftest import get_logged_values, load_checkpoint
+from tests.conftest import TINY_RETINEXFORMER, get_logged_values, load_checkpoint
 from tests.training.test_step import CPU, build_seeded_objective, flatten_gradients, make_batch
 
 
@@ -110,13 +110,17 @@ def test_cell_predictor_learns_shot_noise_in_dark_images():
     assert 1 - compute_errors(300)[0] > 0.5  # explained variance: 0 for a constant estimate
 
 
-def test_metered_objective_is_one_graph_without_host_sync(metered_opt):
+@pytest.mark.slow
+def test_metered_objective_compiles_as_one_graph(metered_opt):
     objective, batch = build_seeded_objective(metered_opt), make_batch(metered_opt)
     torch._dynamo.reset()
+    compiled = CompiledModule(objective, objective.network, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(batch), objective(batch))
+
+
+def test_metered_objective_keeps_float32_and_needs_no_host_sync(metered_opt):
+    objective, batch = build_seeded_objective(metered_opt), make_batch(metered_opt)
     expected = objective(batch)
-    torch.testing.assert_close(
-        CompiledModule(objective, objective.network, fullgraph=True, backend="eager")(batch), expected
-    )
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(objective(batch)[1]["l_exposure"], expected[1]["l_exposure"])
     objective.to("meta")({key: value.to("meta") for key, value in batch.items()})[0].backward()
@@ -124,7 +128,7 @@ def test_metered_objective_is_one_graph_without_host_sync(metered_opt):
 
 
 def test_metered_run_enables_frames_and_accepts_plain_weights_only_for_training(opt, run_pipeline, tmp_path):
-    torch.save(RetinexFormer(n_feat=4, num_blocks=[1, 1, 1]).state_dict(), tmp_path / "plain.pth")
+    torch.save(RetinexFormer(**TINY_RETINEXFORMER).state_dict(), tmp_path / "plain.pth")
     opt["network_g"]["meter"], opt["path"]["pretrain_network_g"] = True, "plain.pth"
     lines = run_pipeline(opt)
     assert any("frames: True" in line for line in lines)

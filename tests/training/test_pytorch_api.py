@@ -16,13 +16,14 @@ from adllie_model.pds import PDS
 from adllie_model.pds.sampling import create_generator
 from adllie_model.training.objective import LossTerm, Objective
 from tests.arch.fill import fill_weights
-from tests.conftest import ROOT, write_pairs
+from tests.conftest import ROOT, THIN_VGG_WIDTHS, write_pairs
 
-EXAMPLE_PROLOGUE = """
+EXAMPLE_PROLOGUE = f"""
 import sys
 sys.modules["basicsr"] = None  # any import of it now raises
 import torch, adllie_model.losses.vgg
 adllie_model.losses.vgg.download_weights = lambda network: sys.argv[1]
+adllie_model.losses.vgg.WIDTHS = {THIN_VGG_WIDTHS}
 torch.manual_seed(0)
 """
 EXAMPLE_EPILOGUE = """

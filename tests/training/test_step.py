@@ -26,6 +26,11 @@ def full_opt(opt, vgg_files):
     return opt
 
 
+def build_batch_norm_network():
+    layers = torch.nn.Conv2d(3, 4, 3, padding=1, bias=False), torch.nn.BatchNorm2d(4), torch.nn.Conv2d(4, 3, 1)
+    return Defended(torch.nn.Sequential(*layers), sites="1")
+
+
 def build_seeded_objective(opt):
     torch.manual_seed(0)
     network = build_network(opt)
@@ -126,8 +131,7 @@ def test_shuffle_colours_permutes_input_and_reference_equally(opt):
 
 
 def test_ema_averages_parameters_and_copies_buffers(full_opt):
-    full_opt["network_g"] = {"type": "DMFourLLIEPlus", "latt_nf": 4, "first_stage_nf": 4, "second_stage_nf": 8}
-    objective = build_seeded_objective(full_opt)
+    objective = build_objective(full_opt, build_batch_norm_network())
     before = copy.deepcopy(objective.network)
     step = TrainingStep(objective, build_training_config(full_opt), Tuning(), CPU)
     step(make_batch(full_opt), 1e-2)
@@ -140,12 +144,13 @@ def test_ema_averages_parameters_and_copies_buffers(full_opt):
 
 
 @pytest.mark.parametrize(
-    "network", [None, pytest.param(FOURLLIE, marks=pytest.mark.slow)], ids=["RetinexFormerPlus", "FourLLIEPlus"]
+    ("network", "backend"),
+    [(None, "eager"), *(pytest.param(network, "aot_eager", marks=pytest.mark.slow) for network in (None, FOURLLIE))],
 )
-def test_objective_compiles_as_one_graph_and_matches_eager(full_opt, network):
+def test_objective_compiles_as_one_graph_and_matches_eager(full_opt, network, backend):
     full_opt["network_g"] = network or full_opt["network_g"]
     eager, compiled = build_seeded_objective(full_opt), build_seeded_objective(full_opt)
-    traced = CompiledModule(compiled, compiled.network, fullgraph=True, backend="aot_eager")
+    traced = CompiledModule(compiled, compiled.network, fullgraph=True, backend=backend)
     with torch._dynamo.config.patch(error_on_recompile=True):
         torch._dynamo.reset()
         for iteration in (1, 2):

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-slow
+.PHONY: install demo test check-code run-pytest test-slow
 
 install: $(READY)
 
@@ -20,12 +20,18 @@ $(READY): Makefile setup.py requirements.txt requirements-dev.txt
 demo: $(READY)
 	$(BIN)/adllie demo $(ARGS)
 
+# mypy uses one core for over a minute without its cache, so it runs concurrently with pytest.
 test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(MAKE) --no-print-directory --jobs 2 check-code run-pytest
+
+check-code: $(READY)
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mkdocs build --strict
+	$(BIN)/mypy
+
+run-pytest: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-slow: $(READY)

@@ -46,7 +46,7 @@ class TrainingConfig:
     """The `train` block, without its losses."""
 
     total_iter: Count  # the number of updates
-    optim_g: OptimizerConfig  # `type`, a class of torch.optim, with `lr` and its own keywords
+    optim_g: OptimizerConfig  # `type`, SOAP or a class of torch.optim, with `lr` and its own keywords
     scheduler: Schedule = CONSTANT_SCHEDULE  # by default constant, as it also is after the last period
     warmup_iter: int = -1  # the length of a linear warm-up
     ema_decay: Decay = 0.0  # 0 keeps no EMA

@@ -1,4 +1,4 @@
-"""The figures of docs/photos.md.
+"""Measures `adllie enhance` for docs/speed.md, and makes the README's picture.
 
 python benchmarks/photos.py one PHOTO           start-up, network and the rest, for one photo
 python benchmarks/photos.py folder FOLDER       the fraction of the time that the network is busy

@@ -22,7 +22,7 @@ from adllie.pipeline import Restoration, restore_photos, sample_pixels
 from adllie_arch.errors import UserError, summarize_error
 from adllie_model.image_io.color import to_visible_srgb
 from adllie_model.image_io.photo import Photo, read_photo
-from adllie_model.image_io.pixels import DecodedImage, from_unit_range, to_unit_range
+from adllie_model.image_io.pixels import ColorMode, DecodedImage, from_unit_range, to_unit_range
 from adllie_model.inference.engine import Engine, ignore_progress
 
 MAX_PHOTO_COUNT = 50  # each holds up to three file descriptors, and macOS allows a process 256 by default
@@ -50,8 +50,11 @@ def reduce_restoration(restoration: Restoration, max_side: int) -> Restoration:
     has_alpha = photo.has_transparency and alpha.any()  # some programs leave an unused alpha channel at 0
     if has_alpha or max(srgb.shape[:2]) > max_side:
         srgb, restored = _reduce_array(srgb, max_side), _reduce_array(restored, max_side)
-    pixels = np.dstack([srgb, _reduce_array(alpha, max_side)]) if has_alpha else srgb
-    return Restoration(Photo(pixels), srgb, restored, input_gain)
+    mode: ColorMode = "L" if photo.color_mode == "L" else "RGB"
+    color = srgb[..., : len(mode)]
+    pixels = np.dstack([color, _reduce_array(alpha, max_side)]) if has_alpha else color
+    reduced = Photo(pixels, mode, format=photo.format)  # `format` selects the camera curve
+    return Restoration(reduced, srgb, restored, input_gain)
 
 
 @dataclasses.dataclass(eq=False)

@@ -140,7 +140,7 @@ class _Api:
         elif reduced_from and reduced_from.input_gain == 1:  # a reference would replace any other gain
             # Averaging dims small highlights, which raises the automatic exposure, so that is measured at full size.
             noisy, restored = (to_unit_range(sample_pixels(pixels)) for pixels in reduced_from[1:3])
-            reference = Photo(noisy + options.denoise * (restored - noisy))
+            reference = Photo(noisy + options.denoise * (restored - noisy), format=reduced_from.photo.format)
         return Pipeline(options, self._has_tone_mapping, self._library.engine.device, reference)
 
     async def get_state(self, request: Request) -> Response:

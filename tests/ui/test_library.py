@@ -208,3 +208,15 @@ def test_draft_engine_restores_only_the_reduced_copy(library, client, tmp_path, 
     library.draft_engine = Engine(network, "cpu")
     client.restore_files(write_noisy_photo(tmp_path / "a.png"))
     assert (set(widths), client.list_photos()[0]["state"]) == ({16}, "done")
+
+
+@pytest.mark.parametrize("raw_levels", [(520, 700), (600, 12000), None], ids=["dark raw", "bright raw", "grey"])
+def test_preview_has_the_tone_curve_and_color_mode_of_the_download(client, tmp_path, raw_levels):
+    if raw_levels:
+        pytest.importorskip("rawpy")
+        write_dng(path := tmp_path / "a.dng", np.tile(np.geomspace(*raw_levels, 48).astype(np.uint16), (32, 1)))
+    else:
+        Image.fromarray(make_dark_image(channels=1)).save(path := tmp_path / "a.png")
+    (route,) = client.restore_files(path)
+    preview, result = (open_image(client, f"{route}/{kind}", temperature=1) for kind in ("preview", "result"))
+    assert np.abs(np.asarray(preview.convert("RGB"), float) - np.asarray(result.convert("RGB"))).mean() < 2

@@ -195,7 +195,8 @@ class Pipeline:
     def blend_result(self, photo: ImageT, srgb: np.ndarray, enhanced: np.ndarray) -> ImageT:
         """Return `enhanced` at the options' strength, in the color space, dtype and alpha of `photo`."""
         if self.options.strength:
-            result = apply_visible_edit(photo, srgb, enhanced, self.options.strength)
+            gamut_weight = min(1 + self.options.saturation, 1)
+            result = apply_visible_edit(photo, srgb, enhanced, self.options.strength, gamut_weight)
         else:
             result = photo.replace_fields(pixels=photo.pixels.copy())
         return strip_metadata(result) if self.options.strip_metadata else result

@@ -153,8 +153,13 @@ def to_srgb(image: DecodedImage) -> np.ndarray:
     return srgb
 
 
-def apply_srgb_edit(image: ImageT, before: np.ndarray, after: np.ndarray, strength: float = 1) -> ImageT:
-    """Apply the sRGB edit from `before` to `after`, keeping the color space, dtype, alpha and metadata of `image`."""
+def apply_srgb_edit(
+    image: ImageT, before: np.ndarray, after: np.ndarray, strength: float = 1, gamut_weight: float = 1
+) -> ImageT:
+    """Apply the sRGB edit from `before` to `after`, keeping the color space, dtype, alpha and metadata of `image`.
+
+    `gamut_weight` scales the component outside the sRGB gamut, which the edit does not include.
+    """
     pixels = np.empty(image.pixels.shape, image.pixels.dtype)
     profile = get_effective_profile(image.color_mode, image.profile)
     pixels[..., len(image.color_mode) :] = image.alpha
@@ -164,7 +169,7 @@ def apply_srgb_edit(image: ImageT, before: np.ndarray, after: np.ndarray, streng
             original_srgb = to_unit_range(before[rows])
             is_limit = (original_srgb == 0) | (original_srgb == 1)
             if (clipped := is_limit[..., 0] | is_limit[..., 1] | is_limit[..., 2]).any():  # `any(2)` is slow
-                values[clipped] += (
+                values[clipped] += gamut_weight * (
                     _unpremultiply(image, rows)[clipped]
                     - _convert_from_srgb(original_srgb[clipped][None], "RGB", profile)[0]
                 )
@@ -204,13 +209,15 @@ def to_visible_srgb(image: DecodedImage) -> np.ndarray:
     return srgb
 
 
-def apply_visible_edit(image: ImageT, before: np.ndarray, after: np.ndarray, strength: float = 1) -> ImageT:
+def apply_visible_edit(
+    image: ImageT, before: np.ndarray, after: np.ndarray, strength: float = 1, gamut_weight: float = 1
+) -> ImageT:
     """Return `apply_srgb_edit` of the visible pixels. `before` is from `to_visible_srgb`."""
     is_srgb = image.color_mode == "RGB" and not (image.premultiplied or get_effective_profile("RGB", image.profile))
     if is_srgb and strength == 1 and after.dtype == image.pixels.dtype:  # needs no conversion to float
         result = image.replace_fields(pixels=np.concatenate([after, image.alpha], 2))
     else:
-        result = apply_srgb_edit(image, before, after, strength)
+        result = apply_srgb_edit(image, before, after, strength, gamut_weight)
     if (is_hidden := _find_hidden_pixels(image)) is not None:
         np.copyto(result.pixels, image.pixels, where=is_hidden[..., None])
     return result

@@ -100,3 +100,9 @@ def test_lookup_tables_match_little_cms_in_shadows_and_round_trip(profile):
     expected = imagecodecs.cms_transform(pixels / np.float32(255), profile, build_profile(), **options).clip(0, 1)
     np.testing.assert_allclose((srgb := to_srgb(photo)) / 65535, expected, atol=0.05 / 255)
     np.testing.assert_allclose(apply_srgb_edit(photo, srgb, srgb).pixels, pixels, atol=1)
+
+
+def test_lowest_saturation_gives_grey_outside_the_srgb_gamut():
+    pixels = np.tile(np.array([(255, 0, 0), (0, 200, 0)], np.uint8), (8, 4, 1))
+    result = adllie.enhance(Photo(pixels, profile=build_profile(WIDE_PRIMARIES[12])), "fast", saturation=-1)
+    assert np.ptp(result.pixels, axis=2).max() <= 1

@@ -158,6 +158,8 @@ class Pipeline:
         # The network may be running in another thread, and MPS operators in two threads abort the process.
         self._device = _CPU if device.type == "mps" else device
         self._locked_gain = self._locked_exposure = None
+        # Any other reference has no input gain, without which the curve would make a dark raw file's shadows black.
+        self._allows_camera_curve = reference is None or reference.is_raw
         if reference is not None:
             self._locked_gain = measure_input_gain(reference, needs_tone_mapping)
             srgb = _apply_input_gain(to_visible_srgb(reference), self._locked_gain)
@@ -224,7 +226,8 @@ class Pipeline:
             values = part.permute(2, 0, 1)[None].clamp(0, 1) if torch.is_tensor(part) else upload_images([part], device)
             if options.denoise != 1:
                 values.lerp_(upload_images([select(noisy)], device).to(values.dtype), 1 - options.denoise)
-            return _apply_camera_curve(values.contiguous()) if is_raw else values.contiguous()
+            values = values.contiguous()
+            return _apply_camera_curve(values) if is_raw and self._allows_camera_curve else values
 
         def map_strip(top: int) -> None:
             strip = upload_mix(lambda pixels: pixels[top : top + row_count])

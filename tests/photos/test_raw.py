@@ -88,6 +88,12 @@ def test_input_gain_applies_to_very_dark_raw_files_only(tmp_path):
     assert adllie.enhance(black, denoise=0).pixels.max() == 0
 
 
+def test_exposure_locked_to_another_format_applies_no_camera_curve(tmp_path):
+    path = write_shot(tmp_path / "a.dng", 0.002)
+    expected, result = adllie.enhance([read_photo(path).pixels, path], "fast", lock_exposure=True, denoise=0)
+    np.testing.assert_array_equal(result, expected)
+
+
 def test_locked_exposure_keeps_the_brightness_ratio(tmp_path):
     paths = [write_shot(tmp_path / f"in/{index}.dng", exposure) for index, exposure in enumerate((0.004, 0.002))]
     run_cli("enhance", tmp_path / "in", "-o", tmp_path / "out", "--lock-exposure", "--denoise", 0)

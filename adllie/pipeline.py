@@ -199,6 +199,8 @@ class Pipeline:
         if self.options.strength:
             gamut_weight = min(1 + self.options.saturation, 1)
             result = apply_visible_edit(photo, srgb, enhanced, self.options.strength, gamut_weight)
+            if photo.is_raw:  # enhancing the result again must not repeat the camera curve
+                result = result.replace_fields(format=None)
         else:
             result = photo.replace_fields(pixels=photo.pixels.copy())
         return strip_metadata(result) if self.options.strip_metadata else result

@@ -160,3 +160,10 @@ def test_noise_estimate_grows_with_sensor_noise(tmp_path, capsys):
     run_cli("noise", tmp_path, "--json")
     clean, noisy = (0.05 * row["shot"] + row["read"] ** 2 for row in json.loads(capsys.readouterr().out))
     assert noisy > 3 * clean
+
+
+def test_result_is_enhanced_again_like_its_saved_file(tmp_path):
+    result = adllie.enhance(write_shot(tmp_path / "a.dng"), "fast")
+    result.save(tmp_path / "a.tif")
+    again, expected = (adllie.enhance(source, "fast").pixels for source in (result, tmp_path / "a.tif"))
+    np.testing.assert_array_equal(again, expected)

@@ -9,7 +9,7 @@ name: {name}
 model_type: ADLLIEModel
 scale: 1
 num_gpu: auto
-manual_seed: 100
+manual_seed: {seed}
 
 datasets:
   train:
@@ -98,6 +98,7 @@ class _Stage:
     batch_size: int = 12
     warmup_iter: int = 50
     ema_decay: float = 0.99
+    seed: int = 100
 
 
 _SOAP = "{{type: SOAP, lr: {:.1e}, betas: [0.95, 0.99], weight_decay: 0.01}}"
@@ -129,22 +130,32 @@ _DEFAULT_LAST_STAGE = _Stage(
 )
 _FAST_FIRST_STAGE = _Stage(
     "fast_first_stage",
-    "# The initial weights of train_fast.yml. Without a teacher, a step takes half of the time.",
+    "# The first of the three runs that made the packaged model `fast`. Without a teacher, a step is faster.",
     "  type: NightUNet\n  widths: [16, 32, 48, 64]\n  blocks: [1, 1, 1, 1]",
     _SOAP.format(3e-3),
 )
-_FAST = replace(
+_FAST_SECOND_STAGE = replace(
     _FAST_FIRST_STAGE,
-    name="fast",
-    description="# The run that distilled the packaged model `fast`. It follows train_fast_first_stage.yml.",
+    name="fast_second_stage",
+    description="# The second of the three runs that made the packaged model `fast`. It distils `default`.",
     optimizer=_SOAP.format(2.5e-3),
     losses="  pixel_opt: {type: DistillationLoss, teacher: default, loss_weight: 1.0, blotch_weight: 3}",
     initial_weights="experiments/fast_first_stage/models/net_g_latest.pth",
     total_iter=2200,
 )
+_FAST = replace(
+    _FAST_FIRST_STAGE,
+    name="fast",
+    description="# The last of the three runs that made the packaged model `fast`. A low floor emphasizes faint noise.",
+    optimizer=_SOAP.format(2e-3),
+    losses="  pixel_opt: {type: DistillationLoss, teacher: default, loss_weight: 1.0, floor: 0.002, blotch_weight: 1}",
+    initial_weights="experiments/fast_second_stage/models/net_g_latest.pth",
+    total_iter=2000,
+    seed=101,
+)
 
 
 def render_packaged_recipes(notice: str) -> dict[str, str]:
     """Return the text of each option file, by its name."""
-    stages = _DEFAULT, _DEFAULT_LAST_STAGE, _FAST_FIRST_STAGE, _FAST
+    stages = _DEFAULT, _DEFAULT_LAST_STAGE, _FAST_FIRST_STAGE, _FAST_SECOND_STAGE, _FAST
     return {f"train_{stage.name}.yml": _TEMPLATE.format(notice=notice, **asdict(stage)) for stage in stages}

@@ -1,10 +1,10 @@
-# The run that distilled the packaged model `fast`. It follows train_fast_first_stage.yml.
+# The last of the three runs that made the packaged model `fast`. A low floor emphasizes faint noise.
 # Written by generate.py: copy it before you edit it.
 name: fast
 model_type: ADLLIEModel
 scale: 1
 num_gpu: auto
-manual_seed: 100
+manual_seed: 101
 
 datasets:
   train:
@@ -52,19 +52,19 @@ network_g:
   blocks: [1, 1, 1, 1]
 
 path:
-  pretrain_network_g: experiments/fast_first_stage/models/net_g_latest.pth
+  pretrain_network_g: experiments/fast_second_stage/models/net_g_latest.pth
   resume_state: ~
 
 train:
-  total_iter: 2200
-  optim_g: {type: SOAP, lr: 2.5e-03, betas: [0.95, 0.99], weight_decay: 0.01}
+  total_iter: 2000
+  optim_g: {type: SOAP, lr: 2.0e-03, betas: [0.95, 0.99], weight_decay: 0.01}
   scheduler: {type: TrueCosineAnnealingLR, eta_min: 5.0e-6}  # over total_iter
   warmup_iter: 50
   grad_clip: 1.0
   ema_decay: 0.99
   fast: auto  # false: eager float32 on a GPU too
 
-  pixel_opt: {type: DistillationLoss, teacher: default, loss_weight: 1.0, blotch_weight: 3}
+  pixel_opt: {type: DistillationLoss, teacher: default, loss_weight: 1.0, floor: 0.002, blotch_weight: 1}
 
 val:
   val_freq: 5000

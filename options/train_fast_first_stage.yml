@@ -1,4 +1,4 @@
-# The initial weights of train_fast.yml. Without a teacher, a step takes half of the time.
+# The first of the three runs that made the packaged model `fast`. Without a teacher, a step is faster.
 # Written by generate.py: copy it before you edit it.
 name: fast_first_stage
 model_type: ADLLIEModel

@@ -15,7 +15,7 @@ from tests.experiments.small_networks import SMALL_NETWORK_OPTIONS, thin_vgg  # 
 
 OPTIONS = ROOT / "options"
 FILES = sorted(path.relative_to(OPTIONS) for path in OPTIONS.rglob("*.yml"))
-EARLY_STAGES = ("train_FDN_lpnet.yml", "train_FDN_mar.yml", "train_fast_first_stage.yml")
+EARLY_STAGES = ("train_FDN_lpnet.yml", "train_FDN_mar.yml", "train_fast_first_stage.yml", "train_fast_second_stage.yml")
 FINAL_STAGES = [file for file in FILES if file.name.startswith("train_") and file.name not in EARLY_STAGES]
 DATASET_NAMES = ("LOLv1", "LOLv2-real", "LOLv2-syn", "LOLBlur", "RealLOLBlur", "GoPro", "SID", "LSRW")
 

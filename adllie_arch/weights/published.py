@@ -21,7 +21,7 @@ class PackagedModel(NamedTuple):
 
 PACKAGED_MODELS = {  # each is NAME.pth in this directory
     "default": PackagedModel("NightUNetPlus", "train_default_last_stage", "CID22, CLIC 2025 and LOL-v1", 21.51),
-    "fast": PackagedModel("NightUNet", "train_fast", "that of default, from which it is distilled", 21.43),
+    "fast": PackagedModel("NightUNet", "train_fast", "that of default, from which it is distilled", 21.46),
     "lol": PackagedModel("RetinexFormerPlus", "train_lol", "LOL-v1, without 24 held-out scenes", 19.68),
     "fourllie-plus-lolv1": PackagedModel("FourLLIEPlus", "train_FourLLIE_plus_short", "LOL-v1", 21.09),
 }
